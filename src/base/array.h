@@ -1,0 +1,29 @@
+/* A growable array of any type. A zeroed one is empty; free `items` when done. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#define KYMO_ARRAY(type)        \
+    struct {                    \
+        type *items;            \
+        size_t count, capacity; \
+    }
+
+/* Makes room for `extra` more items; false when out of memory. */
+#define KYMO_ARRAY_RESERVE(array, extra)                                            \
+    ((array)->capacity - (array)->count >= (extra) ||                               \
+     kymo_array_grow(&(array)->items, &(array)->capacity, (array)->count + (extra), \
+                     sizeof(__typeof__(*(array)->items))))
+
+/* Appends an item; false when out of memory. */
+#define KYMO_ARRAY_PUSH(array, ...)  \
+    (KYMO_ARRAY_RESERVE(array, 1) && \
+     ((array)->items[(array)->count] = (__VA_ARGS__), ++(array)->count))
+
+/* `item` points at each item in turn. */
+#define KYMO_ARRAY_FOREACH(item, array)                    \
+    for (__typeof__((array)->items) item = (array)->items; \
+         (item) && (item) < (array)->items + (array)->count; (item)++)
+
+bool kymo_array_grow(void *items_pointer, size_t *capacity, size_t needed, size_t item_size);
