@@ -1,0 +1,108 @@
+#include "trace/writer.h"
+
+#include <libdeflate.h>
+#include <zstd.h>
+
+#include "base/file.h"
+
+/* Higher levels cost several times the CPU and gain little on packets this regular. */
+enum {
+    COMPRESSION_LEVEL = 1
+};
+
+struct kymo_error *kymo_writer_init(struct kymo_writer *writer, int fd, const char *name,
+                                    enum kymo_compression compression)
+{
+    *writer = (struct kymo_writer){
+        .fd = fd, .name = name, .last_sequence = KYMO_SEQUENCE_PLAIN, .last_uuid = 1
+    };
+    if (compression == KYMO_COMPRESS_DEFLATE)
+        writer->deflate = libdeflate_alloc_compressor(COMPRESSION_LEVEL);
+    if (compression == KYMO_COMPRESS_ZSTD)
+        writer->zstd = ZSTD_createCCtx();
+    if (compression != KYMO_COMPRESS_NONE && !writer->deflate && !writer->zstd)
+        return kymo_error_no_memory();
+    return NULL;
+}
+
+void kymo_writer_deinit(struct kymo_writer *writer)
+{
+    kymo_buffer_deinit(&writer->packets);
+    kymo_buffer_deinit(&writer->compressed);
+    libdeflate_free_compressor(writer->deflate);
+    ZSTD_freeCCtx(writer->zstd);
+    kymo_error_destroy(writer->failure);
+    *writer = (struct kymo_writer){ 0 };
+}
+
+/* Makes `compressed` one packet that holds all of `packets`. */
+static void compress(struct kymo_writer *writer)
+{
+    const struct kymo_buffer *in = &writer->packets;
+    struct kymo_buffer *out = &writer->compressed;
+    out->size = 0;
+    size_t packet = kymo_proto_begin(out, PB_TRACE_PACKET);
+    size_t payload = kymo_proto_begin(out, writer->zstd ? PB_PACKET_ZSTD : PB_PACKET_DEFLATED);
+
+    size_t bound = writer->zstd ? ZSTD_compressBound(in->size)
+                                : libdeflate_zlib_compress_bound(writer->deflate, in->size);
+    uint8_t *at = kymo_buffer_reserve(out, bound);
+    if (!at)
+        return;
+    size_t size =
+        writer->zstd
+            ? ZSTD_compressCCtx(writer->zstd, at, bound, in->data, in->size, COMPRESSION_LEVEL)
+            : libdeflate_zlib_compress(writer->deflate, in->data, in->size, at, bound);
+    if (size > bound) { /* zstd's error codes; with this much room, only memory can lack */
+        out->failed = true;
+        return;
+    }
+    out->size += size;
+    kymo_proto_end(out, payload);
+    kymo_proto_end(out, packet);
+}
+
+static struct kymo_error *write_batch(struct kymo_writer *writer)
+{
+    struct kymo_buffer *batch = &writer->packets;
+    if (batch->size && !batch->failed && (writer->deflate || writer->zstd)) {
+        compress(writer);
+        batch = &writer->compressed;
+    }
+    if (batch->failed)
+        return kymo_error_no_memory();
+
+    off_t whole = lseek(writer->fd, 0, SEEK_CUR);
+    if (kymo_fd_write_all(writer->fd, batch->data, batch->size)) {
+        writer->bytes_written += batch->size;
+        return NULL;
+    }
+    int errnum = errno;
+    bool cut_back = whole >= 0 && ftruncate(writer->fd, whole) == 0;
+    return kymo_error_from_errno(errnum, "cannot write %s%s", writer->name,
+                                 cut_back && whole ? " (what it holds so far is kept)" : "");
+}
+
+void kymo_writer_emit(struct kymo_writer *writer)
+{
+    if (!writer->failure)
+        writer->failure = write_batch(writer);
+    writer->packets.size = 0;
+}
+
+struct kymo_error *kymo_writer_flush(struct kymo_writer *writer)
+{
+    kymo_writer_emit(writer);
+    if (!writer->failure)
+        return NULL;
+    return kymo_error_format(writer->failure->code, "%s", writer->failure->message);
+}
+
+size_t kymo_packet_begin(struct kymo_writer *writer, uint32_t sequence, uint64_t time_ns)
+{
+    size_t packet = kymo_proto_begin(&writer->packets, PB_TRACE_PACKET);
+    if (time_ns)
+        kymo_proto_uint(&writer->packets, PB_PACKET_TIMESTAMP, time_ns);
+    kymo_proto_uint(&writer->packets, PB_PACKET_SEQUENCE, sequence);
+    return packet;
+}
