@@ -1,0 +1,26 @@
+/* A subcommand. Each commands/NAME.c defines kymo_command_NAME, and the build lists them. */
+#pragma once
+
+#include "cli/options.h"
+
+/* The exit status when kymo itself fails, as for env and timeout. */
+#define KYMO_EXIT_FAILURE 125
+
+#define KYMO_COMMAND_TABLES 4
+
+struct kymo_command {
+    const char *name;
+    unsigned rank;           /* its place in --help */
+    const char *usage;       /* what follows "kymo NAME" */
+    const char *summary;     /* one line */
+    const char *description; /* paragraphs, wrapped */
+    const char *examples;    /* lines, indented by two */
+    const struct kymo_option *options[KYMO_COMMAND_TABLES];
+    bool runs_command; /* its operands are a command, whose options are not kymo's */
+    bool uses_sources; /* it also takes the options of every source */
+    /* `operands` ends with NULL. `*status` starts as 0 and counts only on success. */
+    struct kymo_error *(*run)(char **operands, int *status);
+};
+
+/* Prints "kymo: " and one line to standard error, with control characters escaped. */
+void kymo_say(const char *format, ...) KYMO_PRINTF(1, 2);

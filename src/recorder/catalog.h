@@ -1,0 +1,82 @@
+/*
+ * The names that blocks leave out: processes and threads, and how they relate.
+ *
+ * An entry stays while its task lives, while a block holds a reference to it, or until the
+ * recorder has pruned past its exit. Sources are reduced one after another, so reports arrive
+ * somewhat out of time order; each carries its time, and a reused id is a new entry.
+ *
+ * Threads: change and look up on the loop thread. The public fields of an entry never change,
+ * and any thread may read them, drop a reference, or call the functions that take a writer.
+ */
+#pragma once
+
+#include <sys/types.h>
+
+#include "recorder/target.h"
+#include "trace/writer.h"
+
+struct kymo_catalog;
+
+/* One program run by one process: an exec starts a new entry, on the same track. */
+struct kymo_process {
+    pid_t pid;
+    uint32_t exec_count;
+    uint64_t start_ns;
+    uint64_t track_uuid; /* even */
+    uid_t user;
+    bool in_target;
+};
+
+struct kymo_thread {
+    pid_t pid, tid;
+    uint64_t track_uuid; /* even; a main thread keeps it across exec */
+};
+
+/* The target is borrowed. */
+struct kymo_error *kymo_catalog_create(const struct kymo_target *target, struct kymo_catalog **out);
+void kymo_catalog_destroy(struct kymo_catalog *catalog);
+
+/*
+ * The entry that had this id at `time_ns`, made from /proc if it is new. Borrowed until the loop
+ * next runs; NULL when out of memory. A `pid` of 0 asks the catalog to find the thread's process.
+ */
+struct kymo_process *kymo_catalog_process(struct kymo_catalog *catalog, pid_t pid,
+                                          uint64_t time_ns);
+struct kymo_thread *kymo_catalog_thread(struct kymo_catalog *catalog, pid_t pid, pid_t tid,
+                                        uint64_t time_ns);
+
+/* The recorder's id for the thread that knows itself as `inner_tid`, or 0 if it cannot tell. */
+pid_t kymo_catalog_outer_tid(struct kymo_catalog *catalog, pid_t pid, pid_t inner_tid,
+                             uint64_t time_ns);
+
+/* What sources have seen. Saying a thing twice is harmless. */
+void kymo_catalog_note_fork(struct kymo_catalog *catalog, pid_t parent_pid, pid_t pid, pid_t tid,
+                            uint64_t time_ns);
+void kymo_catalog_note_exec(struct kymo_catalog *catalog, pid_t pid, const char *name,
+                            uint64_t time_ns);
+void kymo_catalog_note_name(struct kymo_catalog *catalog, pid_t pid, pid_t tid, const char *name,
+                            uint64_t time_ns);
+void kymo_catalog_note_exit(struct kymo_catalog *catalog, pid_t pid, pid_t tid, uint64_t time_ns);
+
+/* Forgets the entries that exited before `horizon_ns` and that no block refers to. */
+void kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns);
+
+struct kymo_process *kymo_process_ref(struct kymo_process *process);
+void kymo_process_unref(struct kymo_process *process);
+struct kymo_thread *kymo_thread_ref(struct kymo_thread *thread);
+void kymo_thread_unref(struct kymo_thread *thread);
+
+/* On the loop thread: a thread's process and its latest name, both borrowed. */
+struct kymo_process *kymo_thread_process(struct kymo_thread *thread);
+const char *kymo_thread_name(const struct kymo_thread *thread);
+
+/* Writes the descriptor of the entry's track (for a thread, its process's too). */
+void kymo_process_describe(const struct kymo_process *process, struct kymo_writer *writer);
+void kymo_thread_describe(const struct kymo_thread *thread, struct kymo_writer *writer);
+
+/*
+ * Writes the process tree of the entries that have changed since `*version` (0 at first) and were
+ * alive at or after `from_ns`, and advances `*version`.
+ */
+void kymo_catalog_write_changes(struct kymo_catalog *catalog, uint64_t from_ns,
+                                struct kymo_writer *writer, uint64_t *version);
