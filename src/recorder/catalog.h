@@ -5,15 +5,23 @@
  * recorder has pruned past its exit. Sources are reduced one after another, so reports arrive
  * somewhat out of time order; each carries its time, and a reused id is a new entry.
  *
- * Threads: change and look up on the loop thread. The public fields of an entry never change,
- * and any thread may read them, drop a reference, or call the functions that take a writer.
+ * Threads: change and look up on the loop thread. Any thread may read the public fields of an
+ * entry, drop a reference, or call the functions that take a writer. Only the atomic fields
+ * change. Every reference must be dropped before the catalog is destroyed.
  */
 #pragma once
 
+#include <stdatomic.h>
 #include <sys/types.h>
 
 #include "recorder/target.h"
 #include "trace/writer.h"
+
+/* Longer command lines are cut. */
+#define KYMO_COMMAND_LIMIT ((size_t)4096)
+
+/* The owner of a process that was gone, with its ancestors, before kymo could look. */
+#define KYMO_USER_UNKNOWN ((uid_t)-1)
 
 struct kymo_catalog;
 
@@ -23,8 +31,8 @@ struct kymo_process {
     uint32_t exec_count;
     uint64_t start_ns;
     uint64_t track_uuid; /* even */
-    uid_t user;
-    bool in_target;
+    _Atomic uid_t user;
+    atomic_bool in_target; /* may become true later, and then stays so */
 };
 
 struct kymo_thread {
@@ -38,7 +46,8 @@ void kymo_catalog_destroy(struct kymo_catalog *catalog);
 
 /*
  * The entry that had this id at `time_ns`, made from /proc if it is new. Borrowed until the loop
- * next runs; NULL when out of memory. A `pid` of 0 asks the catalog to find the thread's process.
+ * next runs; NULL when out of memory. A `pid` of 0 asks the catalog to find the thread's process;
+ * a thread that is gone without a trace then stands as a process of its own, outside the tree.
  */
 struct kymo_process *kymo_catalog_process(struct kymo_catalog *catalog, pid_t pid,
                                           uint64_t time_ns);
@@ -58,7 +67,28 @@ void kymo_catalog_note_name(struct kymo_catalog *catalog, pid_t pid, pid_t tid, 
                             uint64_t time_ns);
 void kymo_catalog_note_exit(struct kymo_catalog *catalog, pid_t pid, pid_t tid, uint64_t time_ns);
 
-/* Forgets the entries that exited before `horizon_ns` and that no block refers to. */
+/* Like kymo_catalog_note_fork(), with the thread that made the call: its name is inherited. */
+void kymo_catalog_note_clone(struct kymo_catalog *catalog, pid_t parent_pid, pid_t parent_tid,
+                             pid_t pid, pid_t tid, uint64_t time_ns);
+
+/* The NUL-separated arguments that a process had at `time_ns`. Kept only within the target. */
+void kymo_catalog_note_command(struct kymo_catalog *catalog, pid_t pid, const char *arguments,
+                               size_t size, uint64_t time_ns);
+
+/* A thread's id in its own pid namespace. */
+void kymo_catalog_note_inner_tid(struct kymo_catalog *catalog, pid_t pid, pid_t tid,
+                                 pid_t inner_tid, uint64_t time_ns);
+
+/*
+ * Puts a process and its descendants in the target, for a source that has proof: the process
+ * holds the recording's token, or inherited an event that was opened on the target.
+ */
+void kymo_catalog_vouch(struct kymo_catalog *catalog, pid_t pid, uint64_t time_ns);
+
+/*
+ * Forgets the entries that exited before `horizon_ns` and that no block refers to, and notices
+ * exits that no source reported. Past a user's share of memory, that user's oldest go early.
+ */
 void kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns);
 
 struct kymo_process *kymo_process_ref(struct kymo_process *process);
@@ -69,6 +99,12 @@ void kymo_thread_unref(struct kymo_thread *thread);
 /* On the loop thread: a thread's process and its latest name, both borrowed. */
 struct kymo_process *kymo_thread_process(struct kymo_thread *thread);
 const char *kymo_thread_name(const struct kymo_thread *thread);
+
+/* On the loop thread: the NUL-separated arguments, borrowed; NULL if they are not kept. */
+const char *kymo_process_command(const struct kymo_process *process, size_t *size);
+
+/* On the loop thread: when the last known thread exited, or 0 while there is one. */
+uint64_t kymo_process_end_ns(const struct kymo_process *process);
 
 /* Writes the descriptor of the entry's track (for a thread, its process's too). */
 void kymo_process_describe(const struct kymo_process *process, struct kymo_writer *writer);

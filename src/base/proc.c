@@ -1,0 +1,175 @@
+#include "base/proc.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <sys/stat.h>
+
+#include "base/array.h"
+#include "base/clock.h"
+
+/* The kernel gives its first pid namespace this inode number. */
+#define FIRST_PID_NAMESPACE 0xEFFFFFFCU
+#define FLAG_KERNEL_THREAD 0x00200000U
+
+static struct kymo_namespaces namespaces;
+
+/* Each of these files comes whole in one read. */
+static size_t read_text(int fd, char *text, size_t capacity)
+{
+    ssize_t got = fd < 0 ? 0 : TEMP_FAILURE_RETRY(read(fd, text, capacity - 1));
+    size_t length = got > 0 ? (size_t)got : 0;
+    text[length] = '\0';
+    return length;
+}
+
+static int64_t clock_offset(const char *offsets, const char *clock)
+{
+    const char *line = strstr(offsets, clock);
+    if (!line)
+        return 0;
+    char *rest;
+    int64_t seconds = strtoll(line + strlen(clock), &rest, 10);
+    return seconds * (int64_t)KYMO_SECOND + strtoll(rest, NULL, 10);
+}
+
+static void find_namespaces(void)
+{
+    struct stat pids;
+    namespaces.kernel_pids = stat("/proc/self/ns/pid", &pids) == 0
+                                 ? pids.st_ino == FIRST_PID_NAMESPACE
+                                 : access("/proc/self/ns", F_OK) == 0;
+
+    char text[8192];
+    struct kymo_task_status self;
+    KYMO_AUTO_CLOSE int status = open("/proc/self/status", O_RDONLY | O_CLOEXEC);
+    namespaces.own_proc = read_text(status, text, sizeof(text)) &&
+                          kymo_task_status_parse(text, &self) && !self.inner_tid;
+
+    KYMO_AUTO_CLOSE int offsets = open("/proc/self/timens_offsets", O_RDONLY | O_CLOEXEC);
+    read_text(offsets, text, sizeof(text));
+    namespaces.boottime_offset_ns = clock_offset(text, "boottime");
+    namespaces.monotonic_offset_ns = clock_offset(text, "monotonic");
+}
+
+const struct kymo_namespaces *kymo_namespaces(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, find_namespaces);
+    return &namespaces;
+}
+
+uint64_t kymo_proc_tick_ns(void)
+{
+    return KYMO_SECOND / (uint64_t)sysconf(_SC_CLK_TCK);
+}
+
+int kymo_proc_open(pid_t pid, pid_t tid, const char *name)
+{
+    if (!kymo_namespaces()->own_proc) {
+        errno = ESRCH;
+        return -1;
+    }
+    char path[96];
+    if (tid)
+        snprintf(path, sizeof(path), "/proc/%d/task/%d/%s", pid, tid, name);
+    else
+        snprintf(path, sizeof(path), "/proc/%d/%s", pid, name);
+    return open(path, O_RDONLY | O_CLOEXEC);
+}
+
+size_t kymo_proc_read(pid_t pid, pid_t tid, const char *name, char *text, size_t capacity)
+{
+    KYMO_AUTO_CLOSE int fd = kymo_proc_open(pid, tid, name);
+    return read_text(fd, text, capacity);
+}
+
+bool kymo_task_stat_parse(const char *text, struct kymo_task_stat *out)
+{
+    /* Fields as proc(5) numbers them. */
+    enum {
+        STATE = 3,
+        PARENT = 4,
+        FLAGS = 9,
+        START = 22,
+        EXIT_CODE = 52
+    };
+
+    /* The name may hold anything, brackets too. */
+    const char *name = strchr(text, '('), *at = strrchr(text, ')');
+    if (!name || !at || at < name || at[1] != ' ')
+        return false;
+    *out = (struct kymo_task_stat){ .state = at[2] };
+    memcpy(out->name, name + 1, KYMO_MIN((size_t)(at - name - 1), sizeof(out->name) - 1));
+
+    int field = STATE;
+    for (at++; (at = strchr(at + 1, ' '));) {
+        field++;
+        if (field == PARENT)
+            out->parent_pid = (pid_t)strtol(at, NULL, 10);
+        else if (field == FLAGS)
+            out->is_kernel_thread = strtoul(at, NULL, 10) & FLAG_KERNEL_THREAD;
+        else if (field == START)
+            out->start_ns = strtoull(at, NULL, 10) * kymo_proc_tick_ns();
+        else if (field == EXIT_CODE)
+            out->wait_status = (int)strtol(at, NULL, 10);
+    }
+    return field >= START;
+}
+
+bool kymo_task_stat_read(pid_t pid, pid_t tid, struct kymo_task_stat *out)
+{
+    char text[1536];
+    return kymo_proc_read(pid, tid, "stat", text, sizeof(text)) && kymo_task_stat_parse(text, out);
+}
+
+bool kymo_task_status_parse(const char *text, struct kymo_task_status *out)
+{
+    /* The kernel escapes a newline in the name, so each of these starts a real line. */
+    const char *pid = strstr(text, "\nTgid:"), *user = strstr(text, "\nUid:");
+    if (!pid || !user)
+        return false;
+    *out = (struct kymo_task_status){
+        .pid = (pid_t)strtol(pid + strlen("\nTgid:"), NULL, 10),
+        .user = (uid_t)strtoul(user + strlen("\nUid:"), NULL, 10),
+    };
+
+    const char *ids = strstr(user, "\nNSpid:\t");
+    if (ids) {
+        ids += strlen("\nNSpid:\t");
+        const char *last = memrchr(ids, '\t', strcspn(ids, "\n"));
+        out->inner_tid = last ? (pid_t)strtol(last, NULL, 10) : 0;
+    }
+    return out->pid > 0;
+}
+
+bool kymo_task_status_read(pid_t tid, struct kymo_task_status *out)
+{
+    char text[8192];
+    return kymo_proc_read(tid, 0, "status", text, sizeof(text)) &&
+           kymo_task_status_parse(text, out);
+}
+
+bool kymo_proc_list(pid_t pid, struct kymo_pids *out)
+{
+    out->count = 0;
+    KYMO_AUTO_CLOSE int dir = -1;
+    if (pid)
+        dir = kymo_proc_open(pid, 0, "task");
+    else if (kymo_namespaces()->own_proc)
+        dir = open("/proc", O_RDONLY | O_CLOEXEC);
+
+    _Alignas(struct dirent64) char entries[16384];
+    ssize_t size = -1;
+    while (dir >= 0 && (size = getdents64(dir, entries, sizeof(entries))) > 0) {
+        for (ssize_t at = 0; at < size;) {
+            const struct dirent64 *entry = (const void *)(entries + at);
+            pid_t id = (pid_t)strtol(entry->d_name, NULL, 10);
+            if (id > 0 && !KYMO_ARRAY_PUSH(out, id))
+                return false;
+            at += entry->d_reclen;
+        }
+    }
+    return size == 0;
+}

@@ -1,0 +1,200 @@
+/* Notices exits that nobody reported, and forgets what is no longer needed. */
+#include "recorder/catalog_entries.h"
+
+#include <signal.h>
+
+/* What the exited tasks of one user, and of all, may take. */
+#define USER_SHARE (4 * KYMO_MIB)
+#define ALL_SHARES (16 * KYMO_MIB)
+/* With more exited threads than this, those that a streaming output has written go at once. */
+#define CHURN_THREADS 512
+/* A horizon this near means that outputs stream, and that no later one will need the past. */
+#define STREAMING_NS (3 * KYMO_SECOND)
+/* Tasks are asked whether they live at every prune while young, and this often later on. */
+#define ASK_EVERY_PRUNES 32
+#define YOUNG_NS (2 * KYMO_SECOND)
+
+struct share {
+    size_t bytes;
+    uint64_t oldest_ns, newest_ns; /* of the exits */
+    uint64_t horizon_ns;
+};
+
+struct pruning {
+    struct kymo_catalog *catalog;
+    uint64_t horizon_ns, now_ns;
+    size_t exited_threads;
+    struct kymo_map users; /* to 1 + the index of a share */
+    KYMO_ARRAY(struct share) shares;
+    bool drop_written, mains;
+};
+
+static bool is_referenced(atomic_uint *references)
+{
+    /* Pairs with the releases in kymo_thread_unref() and kymo_process_unref(). */
+    return atomic_load_explicit(references, memory_order_acquire);
+}
+
+static void notice_exit(const struct pruning *pruning, struct task *task)
+{
+    bool due = task->start_ns + YOUNG_NS > pruning->now_ns ||
+               (task->entry.track_uuid / 2 + pruning->catalog->prunes) % ASK_EVERY_PRUNES == 0 ||
+               !(task->start_known || task->from_proc);
+    /* Signal 0 only asks. */
+    if (due && tgkill(task->entry.pid, task->entry.tid, 0) != 0 && errno != EPERM)
+        kymo_task_set_end(task, KYMO_MAX(pruning->now_ns, task->start_ns));
+}
+
+static void charge(struct pruning *pruning, const struct task *task)
+{
+    const struct group *group = task->group;
+    size_t index = kymo_map_get_number(&pruning->users, group->user);
+    if (!index) {
+        if (!KYMO_ARRAY_PUSH(&pruning->shares, (struct share){ .oldest_ns = STILL_ALIVE }))
+            return;
+        index = pruning->shares.count;
+        kymo_map_put_number(&pruning->users, group->user, index);
+    }
+    struct share *share = &pruning->shares.items[index - 1];
+    share->bytes += sizeof(*task) + 2 * sizeof(struct kymo_map_entry);
+    if (task_is_main(task))
+        share->bytes += sizeof(*group) + 2 * sizeof(struct program) + group->command_size;
+    share->oldest_ns = KYMO_MIN(share->oldest_ns, task->end_ns);
+    share->newest_ns = KYMO_MAX(share->newest_ns, task->end_ns);
+}
+
+/* Moves up the horizon of each user who is over the share, supposing a steady rate of exits. */
+static void enforce_shares(struct pruning *pruning)
+{
+    KYMO_ARRAY_FOREACH(share, &pruning->shares) {
+        size_t limit = KYMO_MIN(USER_SHARE, ALL_SHARES / pruning->shares.count);
+        if (share->bytes <= limit)
+            continue;
+        double kept = (double)limit / (double)share->bytes;
+        uint64_t span_ns = share->newest_ns - share->oldest_ns;
+        share->horizon_ns = share->newest_ns - (uint64_t)((double)span_ns * kept) + 1;
+    }
+}
+
+static uint64_t horizon_of(const struct pruning *pruning, const struct group *group)
+{
+    size_t index = kymo_map_get_number(&pruning->users, group->user);
+    uint64_t user_ns = index ? pruning->shares.items[index - 1].horizon_ns : 0;
+    return KYMO_MAX(pruning->horizon_ns, user_ns);
+}
+
+static void prune_programs(struct group *group, uint64_t horizon_ns)
+{
+    /* An exec loop must not grow the list, however far back the horizon is. */
+    enum {
+        KEPT_PROGRAMS = 64
+    };
+    unsigned kept = 1;
+    for (struct program *newer = group->program, *program; (program = newer->older);) {
+        if ((newer->since_ns < horizon_ns || kept >= KEPT_PROGRAMS) &&
+            !is_referenced(&program->references)) {
+            newer->older = program->older;
+            free(program);
+        } else {
+            newer = program;
+            kept++;
+        }
+    }
+}
+
+static void survey(struct pruning *pruning, struct task *task)
+{
+    struct group *group = task->group;
+    if (task->end_ns == STILL_ALIVE)
+        notice_exit(pruning, task);
+    if (task->end_ns != STILL_ALIVE && task->end_ns >= pruning->horizon_ns &&
+        !is_referenced(&task->references)) {
+        charge(pruning, task);
+        pruning->exited_threads += !task_is_main(task);
+    }
+    if (!task_is_main(task))
+        return;
+    if (group->stale && group->live_tasks)
+        kymo_group_refresh(group);
+    prune_programs(group, pruning->horizon_ns);
+    kymo_group_prune_aliases(group);
+}
+
+static bool release_thread(const struct pruning *pruning, struct task *task)
+{
+    struct kymo_catalog *catalog = pruning->catalog;
+    if (task->end_ns < pruning->horizon_ns)
+        return true;
+    if (task->end_ns >= horizon_of(pruning, task->group) &&
+        !(pruning->drop_written && task->version <= catalog->written_version &&
+          task->group->nesting != NESTING_NESTED))
+        return false;
+    catalog->tombstones[(unsigned)task->entry.tid % TOMBSTONES] = (struct tombstone){
+        task->entry.tid,
+        task->entry.pid,
+        (uint32_t)task->entry.track_uuid,
+        (uint32_t)((task->end_ns + EXIT_GRACE_NS) / KYMO_MILLISECOND),
+    };
+    return true;
+}
+
+static bool release_group(const struct pruning *pruning, struct group *group)
+{
+    if (group->tasks > 1 || group->end_ns >= horizon_of(pruning, group))
+        return false;
+    for (struct program *program = group->program; program; program = program->older)
+        if (is_referenced(&program->references))
+            return false;
+    /* Letting go of its own parent keeps a line of daemons from holding all its ancestors. */
+    group->retired = true;
+    if (group->parent)
+        KYMO_TAKE_PTR(group->parent)->children--;
+    return !group->children;
+}
+
+static bool sweep_holders(struct kymo_map_entry *slot, void *context)
+{
+    const struct pruning *pruning = context;
+    struct task *first = slot->pointer;
+    for (struct task **link = &first, *task; (task = *link);) {
+        bool unused = task->end_ns != STILL_ALIVE && !is_referenced(&task->references) &&
+                      task_is_main(task) == pruning->mains;
+        if (unused && (pruning->mains ? release_group(pruning, task->group)
+                                      : release_thread(pruning, task))) {
+            *link = task->older;
+            kymo_task_free(task);
+        } else {
+            link = &task->older;
+        }
+    }
+    if (first)
+        slot->pointer = first;
+    return !first;
+}
+
+void kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns)
+{
+    struct pruning pruning = { .catalog = catalog,
+                               .horizon_ns = horizon_ns,
+                               .now_ns = kymo_clock_now() };
+    catalog->prunes++;
+    size_t exited = 0;
+    KYMO_MAP_FOREACH(slot, &catalog->tasks)
+        for (struct task *task = slot->pointer; task; task = task->older) {
+            survey(&pruning, task);
+            exited += task->end_ns != STILL_ALIVE;
+        }
+    enforce_shares(&pruning);
+    pruning.drop_written =
+        pruning.exited_threads > CHURN_THREADS && horizon_ns + STREAMING_NS > pruning.now_ns;
+
+    if (exited) {
+        pthread_mutex_lock(&catalog->lock);
+        kymo_map_remove_if(&catalog->tasks, sweep_holders, &pruning);
+        pruning.mains = true;
+        kymo_map_remove_if(&catalog->tasks, sweep_holders, &pruning);
+        pthread_mutex_unlock(&catalog->lock);
+    }
+    kymo_map_deinit(&pruning.users);
+    free(pruning.shares.items);
+}
