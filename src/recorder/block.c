@@ -4,7 +4,9 @@ void *kymo_block_create(const struct kymo_block_type *type, size_t size)
 {
     struct kymo_block *block = malloc(size);
     if (block)
-        *block = (struct kymo_block){ .type = type, .bytes = size, .references = 1 };
+        *block = (struct kymo_block){
+            .type = type, .bytes = size, .source = KYMO_SOURCE_OWN, .references = 1
+        };
     return block;
 }
 

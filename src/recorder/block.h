@@ -11,8 +11,11 @@
 
 #include "trace/writer.h"
 
+/* A recorder has fewer sources than this. The last index is for its own marks. */
+#define KYMO_SOURCES_MAX 16
+#define KYMO_SOURCE_OWN (KYMO_SOURCES_MAX - 1)
+
 struct kymo_block;
-struct kymo_source;
 
 /* What an output lends to the code that encodes into it. It belongs to the output's thread. */
 struct kymo_encoding {
@@ -22,6 +25,7 @@ struct kymo_encoding {
      * something that has merely been open since earlier (a span, a wait) is shown from here.
      */
     uint64_t from_ns;
+    uint64_t own_track_uuid; /* the track of events about the recording itself */
 };
 
 struct kymo_block_type {
@@ -50,6 +54,8 @@ struct kymo_block {
      */
     uid_t user;
     uint64_t stream;
+    /* Shows what is unfinished at a KYMO_FLUSH_SNAPSHOT, so only the trace ending there gets it. */
+    bool snapshot_only;
 
     /* Private. */
     unsigned source; /* its index in the recorder */

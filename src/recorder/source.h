@@ -22,6 +22,7 @@
 struct event_base;
 struct kymo_catalog;
 struct kymo_recorder;
+struct kymo_source;
 struct kymo_target;
 
 /* Why a drain or reduce happens. Each level asks for all that those before it do. */

@@ -1,0 +1,26 @@
+/* The recorder's threads, and how they wake the loop. */
+#pragma once
+
+#include <pthread.h>
+
+#include "base/error.h"
+
+struct event_base;
+
+/* Starts a named thread that takes no signals. */
+struct kymo_error *kymo_thread_start(const char *name, void *(*run)(void *), void *argument,
+                                     pthread_t *out);
+
+/* Any thread rings it; the loop then calls `answer`, once for any number of rings. */
+struct kymo_bell {
+    void (*answer)(void *context);
+    void *context;
+    int fd;
+    struct event *event;
+};
+
+struct kymo_error *kymo_bell_init(struct kymo_bell *bell, struct event_base *loop,
+                                  void (*answer)(void *context), void *context);
+/* Also takes a zeroed bell. */
+void kymo_bell_deinit(struct kymo_bell *bell);
+void kymo_bell_ring(struct kymo_bell *bell);
