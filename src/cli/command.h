@@ -18,9 +18,12 @@ struct kymo_command {
     const struct kymo_option *options[KYMO_COMMAND_TABLES];
     bool runs_command; /* its operands are a command, whose options are not kymo's */
     bool uses_sources; /* it also takes the options of every source */
-    /* `operands` ends with NULL. `*status` starts as 0 and counts only on success. */
+    /* `operands` ends with NULL. `*status` starts as 0; left so, an error makes it 125. */
     struct kymo_error *(*run)(char **operands, int *status);
 };
+
+/* Every subcommand, by rank; ends with NULL. */
+const struct kymo_command *const *kymo_commands(void);
 
 /* Prints "kymo: " and one line to standard error, with control characters escaped. */
 void kymo_say(const char *format, ...) KYMO_PRINTF(1, 2);

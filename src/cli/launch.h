@@ -1,0 +1,44 @@
+/*
+ * Starts a command in two steps, so that sources can attach between fork and exec. The command
+ * gets the terminal, streams, signal state and limits that kymo itself was given.
+ *
+ * Threads: call kymo_launch_prepare() before starting any.
+ */
+#pragma once
+
+#include <signal.h>
+
+#include "cli/target_options.h"
+
+struct kymo_launch {
+    pid_t pid; /* 0 before the fork and once reaped */
+    int gate;  /* while the child waits */
+    const char *program;
+    int wait_status; /* once reaped */
+};
+
+/*
+ * Raises the limit on descriptors, and blocks the signals that kymo handles: `*signal_fd`
+ * reports them (interrupt, quit, terminate, hang-up, child, and the two user signals).
+ */
+struct kymo_error *kymo_launch_prepare(int *signal_fd);
+
+/* Forks a child, as `user`, that waits to exec `argv`. `environment` holds NAME=VALUE settings. */
+struct kymo_error *kymo_launch_fork(struct kymo_launch *launch, char *const *argv,
+                                    char *const *environment, size_t environment_count,
+                                    const struct kymo_user *user);
+
+/* Lets the child exec. If it cannot, `*status` becomes 127 (not found) or 126, as in a shell. */
+struct kymo_error *kymo_launch_release(struct kymo_launch *launch, int *status);
+
+/* Ends a child that was never released. Harmless otherwise. */
+void kymo_launch_cancel(struct kymo_launch *launch);
+
+/* Whether the command has ended. With `block`, waits until it has. */
+bool kymo_launch_reap(struct kymo_launch *launch, bool block);
+
+/* A reaped command's status as a shell gives it: 128 + N after signal N. */
+int kymo_launch_status(const struct kymo_launch *launch);
+
+/* Puts kymo last in the OOM killer's order, where allowed. Commands do not inherit it. */
+void kymo_launch_shield_from_oom(void);

@@ -1,0 +1,269 @@
+#include "cli/session.h"
+
+#include <event2/event.h>
+#include <sys/signalfd.h>
+#include <sys/syscall.h>
+
+#include "cli/command.h"
+
+/* After a signal, the command has this long to end on the record. */
+#define GRACE_NS (2 * KYMO_SECOND)
+#define LINGER_POLL_NS (20 * KYMO_MILLISECOND)
+
+static uint64_t duration_ns;
+static size_t compression;
+static struct kymo_strings labels;
+
+struct kymo_error *kymo_option_memory(const char *text, void *place)
+{
+    struct kymo_error *err = kymo_option_size(text, place);
+    uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    if (!err && (*(uint64_t *)place < KYMO_MIB || *(uint64_t *)place > installed / 2))
+        return kymo_error_format(KYMO_ERROR_LIMIT,
+                                 "give from 1M to %s, which is half of this machine's memory",
+                                 kymo_size_format(installed / 2).text);
+    return err;
+}
+
+static struct kymo_error *parse_duration(const char *text, void *place)
+{
+    struct kymo_error *err = kymo_option_duration(text, place);
+    if (!err && !*(uint64_t *)place)
+        return kymo_error_format(KYMO_ERROR_INVALID, "give a duration longer than zero");
+    return err;
+}
+
+static struct kymo_error *parse_compression(const char *text, void *place)
+{
+    static const char *const names[] = {
+        [KYMO_COMPRESS_DEFLATE] = "deflate",
+        [KYMO_COMPRESS_ZSTD] = "zstd",
+        [KYMO_COMPRESS_NONE] = "none",
+        NULL,
+    };
+    return kymo_option_choose(text, names, place);
+}
+
+static struct kymo_error *parse_label(const char *text, void *place)
+{
+    size_t key_length = strcspn(text, "=");
+    if (!key_length || !text[key_length])
+        return kymo_error_format(KYMO_ERROR_INVALID, "write '%s' as KEY=VALUE", text);
+    if (key_length > KYMO_LABEL_KEY_MAX || labels.count == KYMO_LABELS_MAX)
+        return kymo_error_format(KYMO_ERROR_LIMIT, "use at most %d labels, with keys of %d bytes",
+                                 KYMO_LABELS_MAX, KYMO_LABEL_KEY_MAX);
+    return kymo_option_texts(text, place);
+}
+
+const struct kymo_option kymo_session_options[] = {
+    { "duration", 'd', "DURATION", "stop after this long, and send a command SIGTERM",
+      parse_duration, &duration_ns },
+    { "compress", 0, "METHOD", "deflate (default), zstd (needs Perfetto v58) or none",
+      parse_compression, &compression },
+    { "label", 0, "KEY=VALUE", "store this in the trace; repeatable", parse_label, &labels },
+    { 0 },
+};
+
+static void arm(struct event *timer, uint64_t after_ns)
+{
+    struct timeval after = kymo_timeval(after_ns);
+    event_add(timer, &after);
+}
+
+/* Ends the loop once the command has ended, unless what it left behind is still being recorded. */
+static void check_command(struct kymo_session *session)
+{
+    if (session->target.kind != KYMO_TARGET_COMMAND || !kymo_launch_reap(&session->launch, false))
+        return;
+    if (session->running && !session->told_to_stop && kymo_recorder_busy(session->recorder))
+        arm(session->on_linger, LINGER_POLL_NS);
+    else
+        event_base_loopbreak(session->loop);
+}
+
+static void on_linger(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, void *context)
+{
+    struct kymo_session *session = context;
+    if (++session->lingered * LINGER_POLL_NS == KYMO_SECOND)
+        kymo_say("%s has ended; recording the instrumented programs that it left running, until "
+                 "they end or you press Ctrl-C",
+                 session->launch.program);
+    check_command(session);
+}
+
+static void on_stop_signal(struct kymo_session *session, const struct signalfd_siginfo *signal)
+{
+    /* The terminal signals the whole process group, so the command has had those already. */
+    bool from_terminal = signal->ssi_code == SI_KERNEL && signal->ssi_signo != SIGHUP;
+    if (session->launch.pid && !from_terminal)
+        kill(session->launch.pid, (int)signal->ssi_signo);
+
+    if (session->running && session->launch.pid && !session->told_to_stop)
+        arm(session->on_deadline, GRACE_NS);
+    else if (session->running)
+        event_base_loopbreak(session->loop);
+    session->told_to_stop = true;
+}
+
+static void on_signal(evutil_socket_t fd, KYMO_UNUSED short what, void *context)
+{
+    struct kymo_session *session = context;
+    for (struct signalfd_siginfo signal; read(fd, &signal, sizeof(signal)) == sizeof(signal);) {
+        if (signal.ssi_signo == SIGCHLD)
+            check_command(session);
+        else if (signal.ssi_signo != SIGUSR1 && signal.ssi_signo != SIGUSR2)
+            on_stop_signal(session, &signal);
+        else if (session->running)
+            kymo_recorder_pause(session->recorder, signal.ssi_signo == SIGUSR2, kymo_clock_now());
+    }
+}
+
+static void on_deadline(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, void *context)
+{
+    struct kymo_session *session = context;
+    session->timed_out = !session->told_to_stop;
+    event_base_loopbreak(session->loop);
+}
+
+static void on_process_exit(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, void *context)
+{
+    struct kymo_session *session = context;
+    event_base_loopbreak(session->loop);
+}
+
+static struct kymo_error *watch_process(struct kymo_session *session)
+{
+    session->process_fd = (int)syscall(SYS_pidfd_open, session->target.pid, 0);
+    if (session->process_fd < 0)
+        return kymo_error_from_errno(errno, "cannot follow process %d", session->target.pid);
+    session->on_process =
+        event_new(session->loop, session->process_fd, EV_READ, on_process_exit, session);
+    if (!session->on_process || event_add(session->on_process, NULL))
+        return kymo_error_no_memory();
+    return NULL;
+}
+
+static struct kymo_error *create_loop(struct kymo_session *session)
+{
+    struct event_base *loop = session->loop = event_base_new();
+    if (!loop)
+        return kymo_error_from_errno(errno, "cannot create the event loop");
+    session->on_signal =
+        event_new(loop, session->signal_fd, EV_READ | EV_PERSIST, on_signal, session);
+    session->on_deadline = evtimer_new(loop, on_deadline, session);
+    session->on_linger = evtimer_new(loop, on_linger, session);
+    if (!session->on_signal || !session->on_deadline || !session->on_linger ||
+        event_add(session->on_signal, NULL))
+        return kymo_error_no_memory();
+    return session->target.kind == KYMO_TARGET_PROCESS ? watch_process(session) : NULL;
+}
+
+struct kymo_error *kymo_session_init(struct kymo_session *session, char **operands,
+                                     struct kymo_rules *rules)
+{
+    *session = (struct kymo_session){
+        .preamble = { &session->target, .labels = labels.items, .label_count = labels.count },
+        .compression = (enum kymo_compression)compression,
+        .signal_fd = -1,
+        .process_fd = -1,
+    };
+    struct kymo_error *err = kymo_target_resolve(operands, rules, &session->target, &session->user);
+    if (!err)
+        err = kymo_launch_prepare(&session->signal_fd);
+    if (!err)
+        err = create_loop(session);
+    if (err)
+        return err;
+    struct kymo_recorder_options options = { session->loop, &session->target, rules };
+    return kymo_recorder_create(&options, &session->recorder);
+}
+
+static void free_event(struct event **event)
+{
+    if (*event)
+        event_free(KYMO_TAKE_PTR(*event));
+}
+
+void kymo_session_deinit(struct kymo_session *session)
+{
+    kymo_recorder_destroy(session->recorder);
+    kymo_source_set_deinit(&session->sources);
+    free_event(&session->on_signal);
+    free_event(&session->on_process);
+    free_event(&session->on_deadline);
+    free_event(&session->on_linger);
+    if (session->loop)
+        event_base_free(session->loop);
+    kymo_close_fd(&session->signal_fd);
+    kymo_close_fd(&session->process_fd);
+    free(session->target.environment.items);
+}
+
+struct kymo_error *kymo_session_open(struct kymo_session *session)
+{
+    struct kymo_target *target = &session->target;
+    struct kymo_error *err = kymo_source_set_create(&session->sources, session->recorder);
+    if (!err && target->kind == KYMO_TARGET_COMMAND) {
+        err = kymo_launch_fork(&session->launch, target->argv, target->environment.items,
+                               target->environment.count, &session->user);
+        target->pid = session->launch.pid;
+    }
+    if (!err)
+        err = kymo_source_set_start(&session->sources, session->recorder);
+    for (unsigned i = 0; i < KYMO_SOURCES_MAX; i++)
+        session->preamble.sources[i] = kymo_recorder_source_name(session->recorder, i);
+    return err;
+}
+
+struct kymo_error *kymo_session_start(struct kymo_session *session, struct kymo_sink *sink,
+                                      int *status)
+{
+    struct kymo_error *err = kymo_recorder_start(session->recorder, sink);
+    if (!err && session->launch.pid)
+        err = kymo_launch_release(&session->launch, status);
+    if (duration_ns)
+        arm(session->on_deadline, duration_ns);
+    return err;
+}
+
+void kymo_session_run(struct kymo_session *session)
+{
+    session->running = true;
+    event_base_dispatch(session->loop);
+    session->running = false;
+}
+
+void kymo_session_end(struct kymo_session *session, struct kymo_error *err, int *status)
+{
+    if (err) {
+        kymo_say("%s", err->message);
+        kymo_error_destroy(err);
+        *status = *status ? *status : KYMO_EXIT_FAILURE;
+    }
+    kymo_launch_cancel(&session->launch);
+    /* A command may run on for long, and the sources must not cost it anything. */
+    kymo_recorder_destroy(KYMO_TAKE_PTR(session->recorder));
+    struct kymo_launch *launch = &session->launch;
+    bool ended_by_us = session->timed_out && !kymo_launch_reap(launch, false);
+    if (ended_by_us)
+        kill(launch->pid, SIGTERM);
+    while (!kymo_launch_reap(launch, false))
+        event_base_dispatch(session->loop);
+
+    if (!*status && !(ended_by_us && kymo_launch_status(launch) == 128 + SIGTERM))
+        *status = kymo_launch_status(launch);
+}
+
+void kymo_session_summarize(const struct kymo_session *session,
+                            const struct kymo_counts counts[KYMO_SOURCES_MAX])
+{
+    for (size_t i = 0; i < KYMO_SOURCES_MAX; i++)
+        if (session->preamble.sources[i])
+            fprintf(stderr, "  %-9s %13s events  %s lost\n", session->preamble.sources[i],
+                    kymo_count_format(counts[i].events).text,
+                    kymo_count_format(counts[i].lost).text);
+
+    const struct kymo_intern *notes = kymo_recorder_notes(session->recorder);
+    for (uint32_t id = 1; id <= notes->starts.count; id++)
+        kymo_say("%s", kymo_intern_get(notes, id, NULL));
+}

@@ -1,0 +1,157 @@
+#include "cli/trace_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include "base/cursor.h"
+
+#define EXTENSION ".pftrace"
+#define OPEN_FLAGS (O_WRONLY | O_CLOEXEC | O_NOCTTY)
+
+/* Whether a file starts as a trace does: with a packet that another, or the end, follows. */
+static bool holds_trace(int fd, uint64_t size)
+{
+    enum {
+        PACKET_TAG = KYMO_PROTO_TAG(PB_TRACE_PACKET, KYMO_WIRE_BYTES)
+    };
+    uint8_t head[1 + KYMO_VARINT_MAX] = { 0 }, next = PACKET_TAG;
+    if (pread(fd, head, sizeof(head), 0) <= 0)
+        return false;
+    struct kymo_cursor cursor = kymo_cursor_over(head, sizeof(head));
+    bool tagged = kymo_cursor_u8(&cursor) == PACKET_TAG;
+    uint64_t length = kymo_cursor_varint(&cursor);
+    uint64_t end = (uint64_t)(cursor.at - head) + length;
+    return tagged && length <= size && end <= size && pread(fd, &next, 1, (off_t)end) >= 0 &&
+           next == PACKET_TAG;
+}
+
+/* Opens what `name` already is, without changing it. */
+static struct kymo_error *open_existing(const char *name, int *out)
+{
+    struct stat link, target;
+    KYMO_AUTO_CLOSE int found = open(name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+    if (found < 0 || fstat(found, &link) < 0)
+        return kymo_error_from_errno(errno, "cannot write %s", name);
+    if (S_ISLNK(link.st_mode) && link.st_uid != geteuid() && link.st_uid != 0)
+        return kymo_error_format(KYMO_ERROR_PERMISSION,
+                                 "%s is another user's symbolic link; name the file itself", name);
+    if (S_ISLNK(link.st_mode)) {
+        close(found);
+        found = open(name, O_PATH | O_CLOEXEC);
+    }
+    if (found < 0 || fstat(found, &target) < 0)
+        return kymo_error_from_errno(errno, "cannot write %s", name);
+
+    char same_file[32];
+    snprintf(same_file, sizeof(same_file), "/proc/self/fd/%d", found);
+    bool regular = S_ISREG(target.st_mode);
+    KYMO_AUTO_CLOSE int fd = open(same_file, regular ? O_RDWR | O_CLOEXEC : OPEN_FLAGS);
+    if (fd < 0)
+        return kymo_error_from_errno(errno, "cannot write %s", name);
+    if (regular && target.st_size && !holds_trace(fd, (uint64_t)target.st_size))
+        return kymo_error_format(KYMO_ERROR_INVALID,
+                                 "%s exists and is not a trace; remove it or choose another name",
+                                 name);
+    *out = kymo_take_fd(&fd);
+    return NULL;
+}
+
+/* Sets `name` from the path, the copy's number (from 1) and the part's. */
+static bool choose_name(struct kymo_trace_file *file)
+{
+    const char *base = strrchr(file->path, '/');
+    const char *dot = strrchr(base ? base : file->path, '.');
+    int stem = (int)(dot ? (size_t)(dot - file->path) : strlen(file->path));
+
+    struct kymo_buffer name = { 0 };
+    kymo_buffer_printf(&name, "%.*s", stem, file->path);
+    if (file->copy > 1)
+        kymo_buffer_printf(&name, "-%u", file->copy);
+    if (file->part)
+        kymo_buffer_printf(&name, ".%04u", file->part);
+    kymo_buffer_printf(&name, "%s%c", file->path + stem, 0);
+    free(file->name);
+    file->name = (char *)name.data;
+    return !name.failed;
+}
+
+static struct kymo_error *open_next(struct kymo_trace_file *file)
+{
+    for (;; file->copy++) {
+        if (!choose_name(file))
+            return kymo_error_no_memory();
+        file->fd = open(file->name, OPEN_FLAGS | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR);
+        file->created = file->fd >= 0;
+        if (file->created)
+            return NULL;
+        if (errno != EEXIST)
+            return kymo_error_from_errno(errno, "cannot create %s", file->name);
+        if (file->named)
+            return open_existing(file->name, &file->fd);
+    }
+}
+
+static struct kymo_error *open_part(struct kymo_destination *destination, int *fd,
+                                    const char **name)
+{
+    struct kymo_trace_file *file =
+        KYMO_CONTAINER_OF(destination, struct kymo_trace_file, destination);
+    if (file->fd < 0) {
+        file->part++;
+        struct kymo_error *err = open_next(file);
+        if (err)
+            return err;
+    }
+    file->created = false;
+
+    struct stat status;
+    if (fstat(file->fd, &status) == 0 && S_ISREG(status.st_mode)) {
+        if (status.st_size && ftruncate(file->fd, 0) < 0)
+            return kymo_error_from_errno(errno, "cannot overwrite %s", file->name);
+        kymo_user_give(file->user, file->fd, S_IRUSR | S_IWUSR);
+    }
+    *fd = file->fd;
+    *name = file->name;
+    return NULL;
+}
+
+static struct kymo_error *close_part(struct kymo_destination *destination,
+                                     KYMO_UNUSED bool complete)
+{
+    struct kymo_trace_file *file =
+        KYMO_CONTAINER_OF(destination, struct kymo_trace_file, destination);
+    if (close(kymo_take_fd(&file->fd)) < 0)
+        return kymo_error_from_errno(errno, "cannot write %s", file->name);
+    return NULL;
+}
+
+struct kymo_error *kymo_trace_file_init(struct kymo_trace_file *file, const char *path,
+                                        bool in_parts, const struct kymo_user *user)
+{
+    *file = (struct kymo_trace_file){
+        .destination = { open_part, close_part },
+        .path = path ? path : "trace" EXTENSION,
+        .user = user,
+        .copy = 1,
+        .part = in_parts,
+        .named = path,
+        .fd = -1,
+    };
+    if (path && strcmp(path, "-") == 0)
+        return kymo_error_format(KYMO_ERROR_INVALID,
+                                 "to write the trace to standard output, use -o /dev/stdout");
+    struct kymo_error *err = open_next(file);
+    if (err)
+        return err;
+    file->first_name = strdup(file->name);
+    return file->first_name ? NULL : kymo_error_no_memory();
+}
+
+void kymo_trace_file_deinit(struct kymo_trace_file *file)
+{
+    if (file->created)
+        unlink(file->name);
+    kymo_close_fd(&file->fd);
+    free(file->first_name);
+    free(file->name);
+}
