@@ -1,2 +1,2 @@
-kymo_folder()
+kymo_folder(PACKAGES json-c)
 target_link_libraries(kymo_base PUBLIC Threads::Threads)

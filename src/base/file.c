@@ -1,5 +1,7 @@
 #include "base/file.h"
 
+#include <sys/stat.h>
+
 struct kymo_error *kymo_file_read(int dir, const char *path, size_t limit, struct kymo_buffer *out)
 {
     out->size = 0;
@@ -27,6 +29,36 @@ struct kymo_error *kymo_file_write(int dir, const char *path, const char *text)
     KYMO_AUTO_CLOSE int fd = openat(dir, path, O_WRONLY | O_TRUNC | O_CLOEXEC | O_NOCTTY);
     if (fd < 0 || !kymo_fd_write_all(fd, text, strlen(text)))
         return kymo_error_from_errno(errno, "cannot write %s", path);
+    return NULL;
+}
+
+struct kymo_error *kymo_file_find(const char *path, int *out)
+{
+    KYMO_AUTO_FREE char *parts = strdup(path);
+    if (!parts)
+        return kymo_error_no_memory();
+
+    KYMO_AUTO_CLOSE int fd = open(*path == '/' ? "/" : ".", O_PATH | O_CLOEXEC);
+    char *rest = NULL;
+    for (char *part = strtok_r(parts, "/", &rest); part; part = strtok_r(NULL, "/", &rest)) {
+        KYMO_AUTO_CLOSE int parent = kymo_take_fd(&fd);
+        struct stat status;
+        fd = openat(parent, part, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+        if (fd < 0 || fstat(fd, &status) < 0)
+            return kymo_error_from_errno(errno, "cannot open %s", path);
+        if (!S_ISLNK(status.st_mode))
+            continue;
+        if (status.st_uid != 0 && status.st_uid != geteuid())
+            return kymo_error_format(KYMO_ERROR_PERMISSION,
+                                     "in %s, '%s' is another user's symbolic link; give the path "
+                                     "that it leads to",
+                                     path, part);
+        close(fd);
+        fd = openat(parent, part, O_PATH | O_CLOEXEC);
+    }
+    if (fd < 0)
+        return kymo_error_from_errno(errno, "cannot open %s", path);
+    *out = kymo_take_fd(&fd);
     return NULL;
 }
 

@@ -12,5 +12,11 @@ struct kymo_error *kymo_file_read(int dir, const char *path, size_t limit, struc
 /* Replaces the contents of a file that exists, such as a setting of the kernel. */
 struct kymo_error *kymo_file_write(int dir, const char *path, const char *text);
 
+/*
+ * Gives an O_PATH descriptor of a place to write to. It follows only the symbolic links that are
+ * root's or the caller's own, so no other user can redirect the write.
+ */
+struct kymo_error *kymo_file_find(const char *path, int *out);
+
 /* Goes on after short writes and signals. False, with errno set, on failure. */
 bool kymo_fd_write_all(int fd, const void *bytes, size_t size);

@@ -3,7 +3,7 @@ file(GLOB lists RELATIVE ${PROJECT_SOURCE_DIR}/src CONFIGURE_DEPENDS
      ${PROJECT_SOURCE_DIR}/src/*/CMakeLists.txt ${PROJECT_SOURCE_DIR}/src/sources/*/CMakeLists.txt)
 list(TRANSFORM lists REPLACE "/CMakeLists.txt$" "" OUTPUT_VARIABLE folders)
 list(REMOVE_ITEM folders cli sdk)
-kymo_folder(USES ${folders} PACKAGES json-c EXCLUDE "/main\\.c$")
+kymo_folder(USES ${folders} EXCLUDE "/main\\.c$")
 
 # Writes FOLDER.list, with an ENTRY(NAME) for each FOLDER/NAME.c.
 function(kymo_list_files folder)

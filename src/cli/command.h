@@ -27,3 +27,6 @@ const struct kymo_command *const *kymo_commands(void);
 
 /* Prints "kymo: " and one line to standard error, with control characters escaped. */
 void kymo_say(const char *format, ...) KYMO_PRINTF(1, 2);
+
+/* Prints one line to standard output, escaped likewise. */
+void kymo_print_line(const char *format, ...) KYMO_PRINTF(1, 2);

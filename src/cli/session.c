@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 
 #include "cli/command.h"
+#include "cli/reserve.h"
 
 /* After a signal, the command has this long to end on the record. */
 #define GRACE_NS (2 * KYMO_SECOND)
@@ -109,6 +110,8 @@ static void on_signal(evutil_socket_t fd, KYMO_UNUSED short what, void *context)
 {
     struct kymo_session *session = context;
     for (struct signalfd_siginfo signal; read(fd, &signal, sizeof(signal)) == sizeof(signal);) {
+        if (signal.ssi_signo == SIGCHLD && session->on_child)
+            session->on_child(session->context);
         if (signal.ssi_signo == SIGCHLD)
             check_command(session);
         else if (signal.ssi_signo != SIGUSR1 && signal.ssi_signo != SIGUSR2)
@@ -161,6 +164,7 @@ static struct kymo_error *create_loop(struct kymo_session *session)
 struct kymo_error *kymo_session_init(struct kymo_session *session, char **operands,
                                      struct kymo_rules *rules)
 {
+    kymo_heap_tune();
     *session = (struct kymo_session){
         .preamble = { &session->target, .labels = labels.items, .label_count = labels.count },
         .compression = (enum kymo_compression)compression,

@@ -24,6 +24,8 @@ struct kymo_session {
     struct kymo_preamble preamble;
     enum kymo_compression compression;
     struct kymo_launch launch;
+    void (*on_child)(void *context); /* optional: any child has ended */
+    void *context;
 
     /* Private. */
     struct kymo_source_set sources;

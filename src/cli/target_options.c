@@ -5,7 +5,6 @@
 #include <pwd.h>
 #include <signal.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <sys/vfs.h>
 
 #include "base/units.h"
@@ -122,11 +121,4 @@ struct kymo_error *kymo_target_resolve(char **operands, bool machine_by_default,
     if (pid)
         return resolve_process(target);
     return cgroup ? resolve_cgroup(target) : NULL;
-}
-
-void kymo_user_give(const struct kymo_user *user, int fd, mode_t mode)
-{
-    fchmod(fd, mode);
-    if (fchown(fd, user->uid, user->gid) < 0)
-        errno = 0;
 }

@@ -1,9 +1,10 @@
 #include "cli/trace_file.h"
 
-#include <fcntl.h>
+#include <stdio.h>
 #include <sys/stat.h>
 
 #include "base/cursor.h"
+#include "base/file.h"
 
 #define EXTENSION ".pftrace"
 #define OPEN_FLAGS (O_WRONLY | O_CLOEXEC | O_NOCTTY)
@@ -28,18 +29,12 @@ static bool holds_trace(int fd, uint64_t size)
 /* Opens what `name` already is, without changing it. */
 static struct kymo_error *open_existing(const char *name, int *out)
 {
-    struct stat link, target;
-    KYMO_AUTO_CLOSE int found = open(name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
-    if (found < 0 || fstat(found, &link) < 0)
-        return kymo_error_from_errno(errno, "cannot write %s", name);
-    if (S_ISLNK(link.st_mode) && link.st_uid != geteuid() && link.st_uid != 0)
-        return kymo_error_format(KYMO_ERROR_PERMISSION,
-                                 "%s is another user's symbolic link; name the file itself", name);
-    if (S_ISLNK(link.st_mode)) {
-        close(found);
-        found = open(name, O_PATH | O_CLOEXEC);
-    }
-    if (found < 0 || fstat(found, &target) < 0)
+    KYMO_AUTO_CLOSE int found = -1;
+    struct kymo_error *err = kymo_file_find(name, &found);
+    if (err)
+        return err;
+    struct stat target;
+    if (fstat(found, &target) < 0)
         return kymo_error_from_errno(errno, "cannot write %s", name);
 
     char same_file[32];
@@ -59,8 +54,7 @@ static struct kymo_error *open_existing(const char *name, int *out)
 /* Sets `name` from the path, the copy's number (from 1) and the part's. */
 static bool choose_name(struct kymo_trace_file *file)
 {
-    const char *base = strrchr(file->path, '/');
-    const char *dot = strrchr(base ? base : file->path, '.');
+    const char *dot = strrchr(basename(file->path), '.');
     int stem = (int)(dot ? (size_t)(dot - file->path) : strlen(file->path));
 
     struct kymo_buffer name = { 0 };
@@ -80,7 +74,8 @@ static struct kymo_error *open_next(struct kymo_trace_file *file)
     for (;; file->copy++) {
         if (!choose_name(file))
             return kymo_error_no_memory();
-        file->fd = open(file->name, OPEN_FLAGS | O_CREAT | O_EXCL, S_IRUSR | S_IWUSR);
+        file->fd = openat(file->dir, basename(file->name), OPEN_FLAGS | O_CREAT | O_EXCL,
+                          S_IRUSR | S_IWUSR);
         file->created = file->fd >= 0;
         if (file->created)
             return NULL;
@@ -135,12 +130,21 @@ struct kymo_error *kymo_trace_file_init(struct kymo_trace_file *file, const char
         .copy = 1,
         .part = in_parts,
         .named = path,
+        .dir = -1,
         .fd = -1,
     };
     if (path && strcmp(path, "-") == 0)
         return kymo_error_format(KYMO_ERROR_INVALID,
                                  "to write the trace to standard output, use -o /dev/stdout");
-    struct kymo_error *err = open_next(file);
+    if (!*basename(file->path))
+        return kymo_error_format(KYMO_ERROR_INVALID, "'%s' is not the name of a file", file->path);
+    KYMO_AUTO_FREE char *folder = strndup(file->path, (size_t)(basename(file->path) - file->path));
+    if (!folder)
+        return kymo_error_no_memory();
+    struct kymo_error *err = kymo_file_find(folder, &file->dir);
+    if (err)
+        return kymo_error_wrap(err, "cannot create %s", file->path);
+    err = open_next(file);
     if (err)
         return err;
     file->first_name = strdup(file->name);
@@ -150,7 +154,8 @@ struct kymo_error *kymo_trace_file_init(struct kymo_trace_file *file, const char
 void kymo_trace_file_deinit(struct kymo_trace_file *file)
 {
     if (file->created)
-        unlink(file->name);
+        unlinkat(file->dir, basename(file->name), 0);
+    kymo_close_fd(&file->dir);
     kymo_close_fd(&file->fd);
     free(file->first_name);
     free(file->name);

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "cli/target_options.h"
+#include "base/user.h"
 #include "recorder/stream.h"
 
 struct kymo_trace_file {
@@ -20,7 +20,7 @@ struct kymo_trace_file {
     unsigned copy; /* which of the default names, from 1 */
     bool named;
     bool created; /* and not yet written */
-    int fd;
+    int dir, fd;
 };
 
 /*

@@ -153,3 +153,13 @@ void kymo_history_expire(struct kymo_history *history, uint64_t time_ns)
     while ((entry = TAILQ_FIRST(&history->entries)) && entry->block->last_ns < time_ns)
         kymo_block_unref(remove_oldest(history, entry->share));
 }
+
+size_t kymo_history_bytes(const struct kymo_history *history, unsigned source)
+{
+    size_t bytes = 0;
+    KYMO_ARRAY_FOREACH(user, &history->all.children) {
+        const struct kymo_share *share = find_child(*user, source);
+        bytes += share ? share->bytes : 0;
+    }
+    return bytes;
+}

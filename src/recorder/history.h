@@ -61,3 +61,6 @@ struct kymo_block *kymo_history_take(struct kymo_history *history, uint64_t *wat
 
 /* Drops the oldest blocks while they end before `time_ns`. */
 void kymo_history_expire(struct kymo_history *history, uint64_t time_ns);
+
+/* The memory that one source's blocks take. */
+size_t kymo_history_bytes(const struct kymo_history *history, unsigned source);

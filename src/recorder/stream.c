@@ -148,11 +148,14 @@ struct kymo_error *kymo_stream_create(const struct kymo_stream_options *options,
     return NULL;
 }
 
-struct kymo_error *kymo_stream_start(struct kymo_stream *stream)
+void kymo_stream_start(struct kymo_stream *stream)
 {
     struct kymo_error *err = kymo_thread_start("kymo-encode", run, stream, &stream->thread);
     stream->started = !err;
-    return err;
+    if (err) {
+        stream->failure = err;
+        kymo_bell_ring(stream->options.done);
+    }
 }
 
 static void unlock_and_wake(struct kymo_stream *stream)

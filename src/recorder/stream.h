@@ -40,7 +40,7 @@ struct kymo_error *kymo_stream_create(const struct kymo_stream_options *options,
                                       struct kymo_stream **out);
 
 /* Opens the first file and begins to write. Until then, blocks only gather. */
-struct kymo_error *kymo_stream_start(struct kymo_stream *stream);
+void kymo_stream_start(struct kymo_stream *stream);
 
 /* Takes the reference. */
 void kymo_stream_add(struct kymo_stream *stream, struct kymo_block *block, uint64_t watermark_ns);

@@ -1,26 +1,42 @@
 #include "recorder/trigger.h"
 
+#include <signal.h>
 #include <string.h>
 
 #include "base/text.h"
 #include "base/units.h"
 
 #define DEFAULT_STALL_PERCENT 20
+#define RULES_MAX 64
 
 static const struct {
-    const char *name, *example;
+    const char *name, *example, *needs;
 } kinds[KYMO_RULE_KINDS] = {
-    [KYMO_RULE_MEMORY] = { "memory", "memory or memory=20%" },
-    [KYMO_RULE_OOM] = { "oom", "oom" },
-    [KYMO_RULE_CRASH] = { "crash", "crash" },
-    [KYMO_RULE_SLOW] = { "slow", "slow=SPAN:50ms" },
-    [KYMO_RULE_RUNNABLE] = { "runnable", "runnable=50ms" },
-    [KYMO_RULE_BLOCKED] = { "blocked", "blocked=THREAD:1s" },
-    [KYMO_RULE_EVENT] = { "event", "event=GROUP/NAME" },
-    [KYMO_RULE_EXIT] = { "exit", "exit" },
-    [KYMO_RULE_APP] = { "app", "app" },
-    [KYMO_RULE_SNAP] = { "snap", "snap" },
+    [KYMO_RULE_MEMORY] = { "memory", "memory or memory=20%", "ftrace or PSI" },
+    [KYMO_RULE_OOM] = { "oom", "oom", "ftrace" },
+    [KYMO_RULE_CRASH] = { "crash", "crash",
+                          "a command as the target, or the procs source as root" },
+    [KYMO_RULE_SLOW] = { "slow", "slow=SPAN:50ms", "the spans source" },
+    [KYMO_RULE_RUNNABLE] = { "runnable", "runnable=50ms", "the sched source" },
+    [KYMO_RULE_BLOCKED] = { "blocked", "blocked=THREAD:1s", "the sched source" },
+    [KYMO_RULE_EVENT] = { "event", "event=GROUP/NAME", "ftrace" },
+    [KYMO_RULE_EXIT] = { "exit", "exit", "nothing" },
+    [KYMO_RULE_APP] = { "app", "app", "the spans source" },
+    [KYMO_RULE_SNAP] = { "snap", "snap", "nothing" },
 };
+
+const char *kymo_rule_kind_needs(enum kymo_rule_kind kind)
+{
+    return kinds[kind].needs;
+}
+
+bool kymo_signal_dumps_core(int signal)
+{
+    static const uint32_t signals = 1U << SIGQUIT | 1U << SIGILL | 1U << SIGTRAP | 1U << SIGABRT |
+                                    1U << SIGBUS | 1U << SIGFPE | 1U << SIGSEGV | 1U << SIGXCPU |
+                                    1U << SIGXFSZ | 1U << SIGSYS;
+    return signal > 0 && signal < 32 && signals >> signal & 1;
+}
 
 const char *kymo_rule_kind_name(enum kymo_rule_kind kind)
 {
@@ -70,6 +86,8 @@ static struct kymo_error *parse_value(const char *value, struct kymo_rule *rule)
 
 struct kymo_error *kymo_rules_add(struct kymo_rules *rules, const char *text)
 {
+    if (rules->count == RULES_MAX)
+        return kymo_error_format(KYMO_ERROR_LIMIT, "use fewer than %d triggers", RULES_MAX);
     const char *equals = strchrnul(text, '=');
     KYMO_AUTO_FREE char *name = strndup(text, (size_t)(equals - text));
     if (!name || !KYMO_ARRAY_RESERVE(rules, 1))
@@ -81,7 +99,7 @@ struct kymo_error *kymo_rules_add(struct kymo_rules *rules, const char *text)
         if (strcmp(name, kinds[kind].name) != 0)
             continue;
 
-        struct kymo_rule rule = { .kind = kind };
+        struct kymo_rule rule = { .kind = kind, .text = text };
         struct kymo_error *err = parse_value(*equals ? equals + 1 : NULL, &rule);
         if (err)
             free(rule.subject);

@@ -23,6 +23,7 @@ enum kymo_rule_kind {
 
 struct kymo_rule {
     enum kymo_rule_kind kind;
+    const char *text;     /* as the user wrote it */
     char *subject;        /* the span, thread or tracepoint; NULL for other kinds */
     uint64_t duration_ns; /* for slow, runnable and blocked */
     double percent;       /* for memory: the share of time stalled; 0 fires on the first event */
@@ -44,7 +45,7 @@ struct kymo_trigger {
     uint64_t repeats;   /* further hits that the source folded into this one */
 };
 
-/* Parses the argument of --on and appends the rule. */
+/* Parses the argument of --on, which stays borrowed, and appends the rule. */
 struct kymo_error *kymo_rules_add(struct kymo_rules *rules, const char *text);
 void kymo_rules_deinit(struct kymo_rules *rules);
 
@@ -52,3 +53,9 @@ void kymo_rules_deinit(struct kymo_rules *rules);
 struct kymo_rule *kymo_rules_find(const struct kymo_rules *rules, enum kymo_rule_kind kind);
 
 const char *kymo_rule_kind_name(enum kymo_rule_kind kind);
+
+/* What must be there for a kind to be watched, such as "the spans source". */
+const char *kymo_rule_kind_needs(enum kymo_rule_kind kind);
+
+/* Whether dying of this signal is a crash. */
+bool kymo_signal_dumps_core(int signal);

@@ -142,10 +142,10 @@ static struct kymo_error *record(struct recording *recording, struct kymo_trace_
 
     /* The file is left alone until the command is known to run. */
     err = kymo_session_start(session, &recording->sink, status);
-    if (!err)
-        err = kymo_stream_start(recording->stream);
-    if (!err)
+    if (!err) {
+        kymo_stream_start(recording->stream);
         err = run_loop(session);
+    }
     kymo_status_line_hide(&recording->status_line);
     if (!err) {
         kymo_recorder_stop(session->recorder);

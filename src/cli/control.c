@@ -1,0 +1,126 @@
+#include "cli/control.h"
+
+#include <event2/event.h>
+#include <event2/listener.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/queue.h>
+
+#include "base/hash.h"
+#include "cli/control_protocol.h"
+
+#define CLIENTS_MAX 256
+
+struct client {
+    LIST_ENTRY(client) link;
+    struct kymo_control *control;
+    struct event *on_request;
+    int fd;
+    uint64_t ticket;
+};
+
+struct kymo_control {
+    struct evconnlistener *listener;
+    uid_t owner;
+    kymo_control_handler *handler;
+    void *context;
+    LIST_HEAD(, client) clients;
+    size_t client_count;
+};
+
+static void drop(struct client *client)
+{
+    LIST_REMOVE(client, link);
+    client->control->client_count--;
+    event_free(client->on_request);
+    close(client->fd);
+    free(client);
+}
+
+/* A second message, like a hang-up, ends a client that waits. */
+static void on_request(evutil_socket_t fd, KYMO_UNUSED short what, void *context)
+{
+    struct client *client = context;
+    struct kymo_control *control = client->control;
+    KYMO_AUTO_JSON struct json_object *request = client->ticket ? NULL : kymo_control_receive(fd);
+    uint64_t ticket = 0;
+    KYMO_AUTO_JSON struct json_object *reply =
+        request ? control->handler(control->context, request, &ticket) : NULL;
+    if (reply)
+        kymo_control_send(fd, reply);
+    client->ticket = ticket;
+    if (!ticket)
+        drop(client);
+}
+
+static void on_connect(struct evconnlistener *listener, evutil_socket_t fd,
+                       KYMO_UNUSED struct sockaddr *address, KYMO_UNUSED int length, void *context)
+{
+    struct kymo_control *control = context;
+    uid_t peer = kymo_control_peer(fd);
+    bool allowed = peer == 0 || peer == geteuid() || peer == control->owner;
+    struct client *client =
+        allowed && control->client_count < CLIENTS_MAX ? malloc(sizeof(*client)) : NULL;
+    struct event *event = client ? event_new(evconnlistener_get_base(listener), fd,
+                                             EV_READ | EV_PERSIST, on_request, client)
+                                 : NULL;
+    if (!event) {
+        free(client);
+        close(fd);
+        return;
+    }
+    *client = (struct client){ .control = control, .on_request = event, .fd = fd };
+    LIST_INSERT_HEAD(&control->clients, client, link);
+    control->client_count++;
+    event_add(event, NULL);
+}
+
+struct kymo_error *kymo_control_create(struct event_base *loop, uid_t owner,
+                                       kymo_control_handler *handler, void *context,
+                                       struct kymo_control **out)
+{
+    /* The name cannot be guessed, so no one can take it first. */
+    char name[64];
+    snprintf(name, sizeof(name), KYMO_CONTROL_PREFIX "%016" PRIx64, kymo_hash_u64(0));
+    struct sockaddr_un address;
+    socklen_t length = kymo_control_address(name, &address);
+    KYMO_AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, length) < 0)
+        return kymo_error_from_errno(errno, "cannot create the control socket");
+
+    KYMO_AUTO_FREE struct kymo_control *control = malloc(sizeof(*control));
+    if (!control)
+        return kymo_error_no_memory();
+    *control = (struct kymo_control){ .owner = owner, .handler = handler, .context = context };
+    control->listener = evconnlistener_new(loop, on_connect, control,
+                                           LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, -1, fd);
+    if (!control->listener)
+        return kymo_error_from_errno(errno, "cannot listen on the control socket");
+    kymo_take_fd(&fd);
+    *out = KYMO_TAKE_PTR(control);
+    return NULL;
+}
+
+void kymo_control_destroy(struct kymo_control *control)
+{
+    if (!control)
+        return;
+    for (struct client *client = LIST_FIRST(&control->clients), *next; client; client = next) {
+        next = LIST_NEXT(client, link);
+        drop(client);
+    }
+    evconnlistener_free(control->listener);
+    free(control);
+}
+
+void kymo_control_answer(struct kymo_control *control, uint64_t ticket, struct json_object *reply)
+{
+    for (struct client *client = LIST_FIRST(&control->clients), *next; client; client = next) {
+        next = LIST_NEXT(client, link);
+        if (client->ticket == ticket) {
+            kymo_control_send(client->fd, reply);
+            drop(client);
+        }
+    }
+    json_object_put(reply);
+}

@@ -1,0 +1,38 @@
+#include "cli/control_protocol.h"
+
+#include <string.h>
+
+#include "base/units.h"
+
+#define MESSAGE_MAX (128 * KYMO_KIB)
+
+socklen_t kymo_control_address(const char *name, struct sockaddr_un *address)
+{
+    *address = (struct sockaddr_un){ .sun_family = AF_UNIX };
+    size_t length = strnlen(name, sizeof(address->sun_path) - 1);
+    memcpy(address->sun_path + 1, name, length);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
+}
+
+uid_t kymo_control_peer(int fd)
+{
+    struct ucred peer;
+    socklen_t size = sizeof(peer);
+    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.uid : (uid_t)-1;
+}
+
+bool kymo_control_send(int fd, struct json_object *message)
+{
+    const char *text = json_object_to_json_string_ext(message, JSON_C_TO_STRING_PLAIN);
+    return text && send(fd, text, strlen(text), MSG_NOSIGNAL) >= 0;
+}
+
+struct json_object *kymo_control_receive(int fd)
+{
+    char text[MESSAGE_MAX + 1];
+    ssize_t size = TEMP_FAILURE_RETRY(recv(fd, text, MESSAGE_MAX, 0));
+    if (size <= 0)
+        return NULL;
+    text[size] = '\0';
+    return json_tokener_parse(text);
+}

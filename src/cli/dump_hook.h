@@ -1,0 +1,21 @@
+/* Runs the user's program for each dump, with the dump's path as its one argument. */
+#pragma once
+
+#include "cli/launch.h"
+
+#define KYMO_HOOKS_MAX 8
+
+struct kymo_dump_hook {
+    const char *program; /* or NULL for none */
+    const struct kymo_user *user;
+    struct kymo_launch running[KYMO_HOOKS_MAX];
+};
+
+/* Parses the option into a const char *, after checking that the program can be found. */
+struct kymo_error *kymo_option_program(const char *text, void *place);
+
+/* Starts the program and does not wait for it. A failure is printed. */
+void kymo_dump_hook_run(struct kymo_dump_hook *hook, const char *path);
+
+/* Collects the runs that have ended, or with `block` all of them. */
+void kymo_dump_hook_reap(struct kymo_dump_hook *hook, bool block);

@@ -1,0 +1,13 @@
+/* Sets the allocator up for a recorder. Call each before any thread starts. */
+#pragma once
+
+#include <stddef.h>
+
+/* Keeps freed blocks' memory for the next ones, which spares a page fault for every 4 KiB. */
+void kymo_heap_tune(void);
+
+/*
+ * Takes `bytes` from the system now and never returns them, so that keeping a history needs no
+ * new memory while the machine is short of it. Where allowed, it and the code stay out of swap.
+ */
+void kymo_heap_reserve(size_t bytes);
