@@ -1,0 +1,202 @@
+#include "image/rules.h"
+
+#include "image/cfi.h"
+
+/* What libdw keeps for a function it has looked up: its entry and a node of a search tree. */
+#define LIBDW_BYTES_PER_FUNCTION 96
+/* The least that an entry of .eh_frame takes. */
+#define MIN_ENTRY_BYTES 24
+/* How long the code at a program's entry point is taken to be, when nothing says. */
+#define ENTRY_CODE_BYTES 96
+#define MAX_PLT_SECTIONS 4
+
+struct range {
+    uint64_t start, size;
+};
+
+struct kymo_rule_table {
+    struct kymo_table table;
+    struct kymo_image *image; /* borrowed from whoever holds the lock */
+    Elf *elf;
+    Dwarf_CFI *cfi;
+    size_t cfi_bytes, plt_count;
+    bool has_index;
+    struct range plts[MAX_PLT_SECTIONS];
+    struct kymo_map by_address, by_hash; /* to a rule's index, from 1 */
+    KYMO_ARRAY(struct kymo_rule) rules;
+};
+
+static const struct kymo_rule no_rule = { .kind = KYMO_RULE_NONE };
+
+/* Returns how much libdw will read. */
+static unsigned __int128 scan_sections(struct kymo_rule_table *rules)
+{
+    unsigned __int128 bytes = 0;
+    GElf_Shdr header;
+    const char *name;
+    for (Elf_Scn *at = NULL; (at = kymo_elf_next_section(rules->elf, at, &header, &name));) {
+        if (strncmp(name, ".eh_frame", strlen(".eh_frame")) == 0)
+            bytes += header.sh_size;
+        rules->has_index |= strcmp(name, ".eh_frame_hdr") == 0;
+        if (kymo_elf_is_plt(name) && rules->plt_count < MAX_PLT_SECTIONS)
+            rules->plts[rules->plt_count++] = (struct range){ header.sh_addr, header.sh_size };
+    }
+    /* With no section to tell, it goes by the program headers and reads to the end of the file. */
+    return bytes ? bytes : (uint64_t)rules->image->info.st_size;
+}
+
+static void load_rules(struct kymo_table *table, struct kymo_image *image)
+{
+    struct kymo_rule_table *rules = (struct kymo_rule_table *)table;
+    KYMO_AUTO_CLOSE int fd = kymo_binary_descriptor(&image->binary);
+    rules->image = image;
+    rules->elf = kymo_elf_open(fd);
+    unsigned __int128 bytes = scan_sections(rules);
+    if (bytes <= KYMO_ELF_MAX_TABLE)
+        rules->cfi = dwarf_getcfi_elf(rules->elf);
+    elf_cntl(rules->elf, ELF_C_FDDONE);
+
+    if (rules->cfi && !kymo_image_is_intact(image, fd))
+        dwarf_cfi_end(KYMO_TAKE_PTR(rules->cfi));
+    rules->cfi_bytes = rules->cfi ? (size_t)bytes : 0;
+}
+
+static size_t rules_bytes(const struct kymo_table *table)
+{
+    const struct kymo_rule_table *rules = (const struct kymo_rule_table *)table;
+    /* With no index, libdw keeps every function that it passes on the way. */
+    size_t functions = rules->cfi_bytes / MIN_ENTRY_BYTES;
+    if (rules->has_index)
+        functions = KYMO_MIN(functions, rules->by_address.count);
+    return rules->cfi_bytes + functions * LIBDW_BYTES_PER_FUNCTION +
+           (rules->by_address.capacity + rules->by_hash.capacity) * sizeof(struct kymo_map_entry) +
+           rules->rules.capacity * sizeof(struct kymo_rule);
+}
+
+static void deinit_rules(struct kymo_table *table)
+{
+    struct kymo_rule_table *rules = (struct kymo_rule_table *)table;
+    dwarf_cfi_end(rules->cfi);
+    kymo_elf_close(&rules->elf);
+    kymo_map_deinit(&rules->by_address);
+    kymo_map_deinit(&rules->by_hash);
+    free(rules->rules.items);
+}
+
+struct kymo_rule_table *kymo_rule_table_lock(struct kymo_image *image)
+{
+    static const struct kymo_table_type type = { KYMO_TABLE_RULES, sizeof(struct kymo_rule_table),
+                                                 load_rules, rules_bytes, deinit_rules };
+    return (struct kymo_rule_table *)kymo_table_lock(image, &type);
+}
+
+void kymo_rule_table_unlock(struct kymo_rule_table *rules)
+{
+    if (rules)
+        kymo_table_unlock(rules->image, &rules->table);
+}
+
+/* The rule where a function has no frame, and has pushed `pushed` bytes. */
+static struct kymo_rule frameless(unsigned machine, int32_t pushed)
+{
+    struct kymo_rule rule = { .cfa = { pushed + 8, KYMO_BASE_SP, false },
+                              .pc = { -8, KYMO_BASE_CFA, true },
+                              .fp = { .base = KYMO_BASE_FP },
+                              .bx = { .base = KYMO_BASE_BX },
+                              .kind = KYMO_RULE_FRAMELESS };
+    if (machine == EM_AARCH64) {
+        rule.cfa.offset = 0;
+        rule.pc = (struct kymo_term){ .base = KYMO_BASE_LR };
+    }
+    return rule;
+}
+
+/* Reads the registers that the kernel saved for a signal handler, in its struct rt_sigframe. */
+static struct kymo_rule signal_frame(unsigned machine)
+{
+    enum {
+        X86 = 40,
+        ARM = 128 + 176 + 8
+    }; /* from the stack pointer to the first register */
+    if (machine == EM_AARCH64)
+        return (struct kymo_rule){ .cfa = { ARM + 31 * 8, KYMO_BASE_SP, true },
+                                   .pc = { ARM + 32 * 8, KYMO_BASE_SP, true },
+                                   .fp = { ARM + 29 * 8, KYMO_BASE_SP, true },
+                                   .bx = { ARM + 30 * 8, KYMO_BASE_SP, true },
+                                   .kind = KYMO_RULE_SIGNAL };
+    return (struct kymo_rule){ .cfa = { X86 + 15 * 8, KYMO_BASE_SP, true },
+                               .pc = { X86 + 16 * 8, KYMO_BASE_SP, true },
+                               .fp = { X86 + 10 * 8, KYMO_BASE_SP, true },
+                               .bx = { X86 + 11 * 8, KYMO_BASE_SP, true },
+                               .kind = KYMO_RULE_SIGNAL };
+}
+
+#define STARTS_WITH(code, bytes) (memcmp(code, bytes, sizeof(bytes) - 1) == 0)
+
+/* Whether the code calls rt_sigreturn. A handler's caller is looked up one byte before it. */
+static bool returns_from_signal(unsigned machine, const uint8_t *code)
+{
+    static const char x86[] = "\x48\xc7\xc0\x0f\x00\x00\x00\x0f\x05"; /* mov $15, %rax; syscall */
+    static const char arm[] = "\x68\x11\x80\xd2\x01\x00\x00\xd4";     /* mov x8, 139; svc 0 */
+    if (machine == EM_AARCH64)
+        return STARTS_WITH(code, arm) || STARTS_WITH(code + 1, arm);
+    return STARTS_WITH(code, x86) || STARTS_WITH(code + 1, x86);
+}
+
+/* Spots the instructions before a frame pointer is set up and after it is taken down. */
+static struct kymo_rule rule_from_code(unsigned machine, const uint8_t *code)
+{
+    if (machine == EM_AARCH64)
+        return STARTS_WITH(code, "\xc0\x03\x5f\xd6") ? frameless(machine, 0) : no_rule; /* ret */
+    /* push %rbp, ret, endbr64 */
+    if (code[0] == 0x55 || code[0] == 0xc3 || STARTS_WITH(code, "\xf3\x0f\x1e\xfa"))
+        return frameless(machine, 0);
+    return STARTS_WITH(code, "\x48\x89\xe5") ? frameless(machine, 8) : no_rule; /* mov %rsp, %rbp */
+}
+
+static struct kymo_rule compile(struct kymo_rule_table *rules, uint64_t address)
+{
+    struct kymo_image *image = rules->image;
+    unsigned machine = image->layout.machine;
+    struct kymo_rule rule;
+    bool described = kymo_cfi_compile(rules->cfi, machine, address, &rule);
+    /* What arm64's vDSO says of its signal frame, if anything, leaves out the interrupted pc. */
+    if (described && (machine != EM_AARCH64 || rule.kind != KYMO_RULE_SIGNAL))
+        return rule;
+
+    uint8_t code[16] = { 0 };
+    kymo_image_read(image, address, code, sizeof(code));
+    if (returns_from_signal(machine, code))
+        return signal_frame(machine);
+    if (image->layout.entry && address - image->layout.entry < ENTRY_CODE_BYTES)
+        return (struct kymo_rule){ .kind = KYMO_RULE_OUTERMOST };
+    for (size_t i = 0; i < rules->plt_count; i++)
+        if (address - rules->plts[i].start < rules->plts[i].size)
+            return frameless(machine, code[0] == 0xe9 ? 8 : 0); /* jmp, after a lazy stub's push */
+    return rule_from_code(machine, code);
+}
+
+/* A program has few distinct rules, so they stay in the CPU's cache. 0 when out of memory. */
+static uint64_t intern(struct kymo_rule_table *rules, const struct kymo_rule *rule)
+{
+    uint64_t hash = kymo_hash_bytes(rule, sizeof(*rule));
+    uint64_t index = kymo_map_get_number(&rules->by_hash, hash);
+    if (index && memcmp(&rules->rules.items[index - 1], rule, sizeof(*rule)) == 0)
+        return index;
+    if (!KYMO_ARRAY_PUSH(&rules->rules, *rule))
+        return 0;
+    kymo_map_put_number(&rules->by_hash, hash, rules->rules.count);
+    return rules->rules.count;
+}
+
+const struct kymo_rule *kymo_rule_table_find(struct kymo_rule_table *rules, uint64_t address)
+{
+    uint64_t index = kymo_map_get_number(&rules->by_address, address);
+    if (KYMO_UNLIKELY(!index)) {
+        struct kymo_rule rule = compile(rules, address);
+        if (!(index = intern(rules, &rule)))
+            return &no_rule;
+        kymo_map_put_number(&rules->by_address, address, index);
+    }
+    return &rules->rules.items[index - 1];
+}

@@ -1,0 +1,52 @@
+/*
+ * How to find a frame's caller, compiled from DWARF call frame information once for each address.
+ *
+ * Only what a chain of callers depends on is kept: the canonical frame address (CFA), which is
+ * the caller's stack pointer, the return address, and the two registers that a CFA is based on
+ * across calls. Threads: under the table's lock.
+ */
+#pragma once
+
+#include "image/internal.h"
+
+/* 0 to 15 are x86-64's general registers, by DWARF number. */
+enum kymo_base {
+    KYMO_BASE_BX = 3,
+    KYMO_BASE_FP = 6,
+    KYMO_BASE_SP = 7,
+    KYMO_BASE_LR = 16,
+    KYMO_BASE_CFA,
+    KYMO_BASE_UNKNOWN,
+    KYMO_BASE_COUNT,
+};
+
+/* base + offset, or the word at that address. */
+struct kymo_term {
+    int32_t offset;
+    uint16_t base;
+    uint16_t load;
+};
+
+enum kymo_rule_kind {
+    KYMO_RULE_CALL,      /* the terms hold */
+    KYMO_RULE_SIGNAL,    /* they hold, and the next frame was interrupted, not calling */
+    KYMO_RULE_OUTERMOST, /* there is no caller */
+    KYMO_RULE_NONE,      /* no information: try the frame pointer */
+    KYMO_RULE_FRAMELESS, /* the same, but the terms hold if this instruction is the next to run */
+};
+
+/* Interned as bytes, so it has no padding. */
+struct kymo_rule {
+    struct kymo_term cfa, pc, fp, bx;
+    int32_t cfa_addend; /* added after the load */
+    uint32_t kind;
+};
+
+struct kymo_rule_table;
+
+/* The rules of an ELF file for x86-64 or arm64; NULL when out of memory. */
+struct kymo_rule_table *kymo_rule_table_lock(struct kymo_image *image);
+void kymo_rule_table_unlock(struct kymo_rule_table *rules);
+
+/* Valid until the next call. */
+const struct kymo_rule *kymo_rule_table_find(struct kymo_rule_table *rules, uint64_t address);

@@ -1,0 +1,301 @@
+#include "image/unwind.h"
+
+#include "image/rules.h"
+
+/* A frame pointer further than this above the stack pointer is some other value. */
+#define MAX_FRAME_BYTES (64 * KYMO_MIB)
+/* Above these bits, an arm64 return address may carry a signature. */
+#define ARM_ADDRESS_MASK ((UINT64_C(1) << 48) - 1)
+/* The kernel's default limit on a call chain, less room for its own frames. */
+#define LONG_CHAIN 100
+
+enum outcome {
+    STEPPED,
+    AT_START,
+    PAST_COPY,
+    NEEDS_FP, /* the rule is based on a frame pointer that was not given */
+    LOST,
+};
+
+struct walk {
+    struct kymo_space *space;
+    const struct kymo_stack_sample *sample;
+    bool is_arm;
+
+    /* The frame being looked at: */
+    uint64_t pc;
+    uint64_t bases[KYMO_BASE_COUNT];
+    uint32_t known;   /* a bit for each base */
+    bool interrupted; /* `pc` is the next instruction to run, not a return address */
+    bool followed_fp; /* it was reached through a frame pointer */
+    struct kymo_frame frame;
+    const struct kymo_rule *rule;
+
+    /* Neighbouring frames are mostly in one mapping. */
+    struct kymo_mapping mapping;
+    struct kymo_rule_table *rules; /* locked, or NULL */
+};
+
+static const struct kymo_rule frame_pointer_rule = {
+    .cfa = { 16, KYMO_BASE_FP, false },
+    .pc = { -8, KYMO_BASE_CFA, true },
+    .fp = { -16, KYMO_BASE_CFA, true },
+    .bx = { .base = KYMO_BASE_UNKNOWN },
+};
+
+void kymo_registers_from_perf(enum kymo_machine machine, uint64_t mask, const uint64_t *values,
+                              struct kymo_registers *out)
+{
+    uint64_t by_bit[64] = { 0 };
+    for (; mask; mask &= mask - 1)
+        by_bit[__builtin_ctzll(mask)] = *values++;
+
+    if (machine == KYMO_MACHINE_ARM64) {
+        *out = (struct kymo_registers){
+            .fp = by_bit[29], .lr = by_bit[30], .sp = by_bit[31], .pc = by_bit[32]
+        };
+        return;
+    }
+    /* perf's order is ax, bx, cx, dx, si, di, bp, sp, ip, then r8 to r15 from bit 16. */
+    *out = (struct kymo_registers){
+        .fp = by_bit[6],
+        .sp = by_bit[7],
+        .pc = by_bit[8],
+        .general = { by_bit[0], by_bit[3], by_bit[2], by_bit[1], by_bit[4], by_bit[5] },
+    };
+    memcpy(out->general + 8, by_bit + 16, 8 * sizeof(*by_bit));
+}
+
+static inline bool read_word(const struct kymo_stack_sample *sample, uint64_t address,
+                             uint64_t *word)
+{
+    uint64_t offset = address - sample->registers.sp;
+    if (offset >= sample->stack_size || sample->stack_size - offset < sizeof(*word))
+        return false;
+    memcpy(word, (const uint8_t *)sample->stack + offset, sizeof(*word));
+    return true;
+}
+
+static inline bool knows(const struct walk *walk, unsigned base)
+{
+    return walk->known >> base & 1;
+}
+
+static inline void set_base(struct walk *walk, unsigned base, uint64_t value)
+{
+    walk->bases[base] = value;
+    walk->known |= 1U << base;
+}
+
+static bool enter_mapping(struct walk *walk, uint64_t address)
+{
+    const struct kymo_mapping *mapping = kymo_space_find(walk->space, address);
+    if (!mapping)
+        return false;
+    walk->mapping = *mapping;
+    kymo_rule_table_unlock(KYMO_TAKE_PTR(walk->rules));
+    struct kymo_image *image = kymo_image_of(mapping->binary);
+    if (image && image->layout.machine == (walk->is_arm ? EM_AARCH64 : EM_X86_64))
+        walk->rules = kymo_rule_table_lock(image);
+    return true;
+}
+
+/* Finds the frame and the rule for `pc`. False if no code is mapped there. */
+static inline bool locate(struct walk *walk)
+{
+    uint64_t address = walk->pc - !walk->interrupted;
+    const struct kymo_mapping *mapping = &walk->mapping;
+    walk->rule = &frame_pointer_rule;
+    if (address - mapping->start >= mapping->end - mapping->start &&
+        !enter_mapping(walk, address)) {
+        walk->frame = (struct kymo_frame){ NULL, address };
+        return false;
+    }
+    if (!walk->rules) {
+        walk->frame = kymo_space_resolve(walk->space, address);
+        return true;
+    }
+
+    walk->frame = (struct kymo_frame){ mapping->binary, address - mapping->bias };
+    const struct kymo_rule *rule = kymo_rule_table_find(walk->rules, walk->frame.address);
+    if (rule->kind < KYMO_RULE_NONE || (rule->kind == KYMO_RULE_FRAMELESS && walk->interrupted))
+        walk->rule = rule;
+    /* No call comes before a handler's return address. */
+    if (rule->kind == KYMO_RULE_SIGNAL)
+        walk->frame.address = walk->pc - mapping->bias;
+    return true;
+}
+
+static inline enum outcome evaluate(const struct walk *walk, struct kymo_term term, uint64_t *value)
+{
+    if (!knows(walk, term.base))
+        return term.base == KYMO_BASE_FP ? NEEDS_FP : LOST;
+    *value = walk->bases[term.base] + (uint64_t)term.offset;
+    if (!term.load || read_word(walk->sample, *value, value))
+        return STEPPED;
+    return *value - walk->bases[KYMO_BASE_SP] < MAX_FRAME_BYTES ? PAST_COPY : LOST;
+}
+
+/* The caller's value of a register that callees preserve. */
+static inline bool restore(const struct walk *walk, struct kymo_term term, unsigned base,
+                           uint64_t *value)
+{
+    if (evaluate(walk, term, value) == STEPPED)
+        return true;
+    /* gcc does not note a pop, so in an epilogue the rule names a slot below the stack pointer. */
+    bool popped = knows(walk, term.base) && *value < walk->bases[KYMO_BASE_SP];
+    *value = walk->bases[base];
+    return popped && knows(walk, base);
+}
+
+static inline enum outcome find_cfa(const struct walk *walk, uint64_t *cfa)
+{
+    const struct kymo_rule *rule = walk->rule;
+    /* An arm64 frame record may be anywhere in its frame, so following one loses the sp. */
+    if (walk->is_arm && walk->followed_fp && rule->kind == KYMO_RULE_CALL &&
+        rule->cfa.base == KYMO_BASE_SP && rule->fp.base == KYMO_BASE_CFA) {
+        *cfa = walk->bases[KYMO_BASE_FP] - (uint64_t)rule->fp.offset;
+        return STEPPED;
+    }
+    enum outcome outcome = evaluate(walk, rule->cfa, cfa);
+    *cfa += (uint64_t)rule->cfa_addend;
+    return outcome;
+}
+
+/* Moves to the caller, or leaves the frame as it is. */
+static inline enum outcome step(struct walk *walk)
+{
+    const struct kymo_rule *rule = walk->rule;
+    bool by_fp = rule == &frame_pointer_rule, is_signal = rule->kind == KYMO_RULE_SIGNAL;
+    if (rule->kind == KYMO_RULE_OUTERMOST ||
+        (by_fp && walk->followed_fp && !walk->bases[KYMO_BASE_FP]))
+        return AT_START;
+
+    uint64_t cfa = 0, pc = 0, fp = 0, bx = 0;
+    enum outcome outcome = find_cfa(walk, &cfa);
+    if (outcome != STEPPED)
+        return outcome;
+    /* Only an interrupted function can have no frame, and only a signal can change stacks. */
+    if (cfa < walk->bases[KYMO_BASE_SP] + !walk->interrupted && !is_signal)
+        return LOST;
+    set_base(walk, KYMO_BASE_CFA, cfa);
+    if ((outcome = evaluate(walk, rule->pc, &pc)) != STEPPED)
+        return outcome;
+    if (!pc)
+        return by_fp && !walk->followed_fp ? LOST : AT_START;
+
+    bool has_fp = restore(walk, rule->fp, KYMO_BASE_FP, &fp);
+    bool has_bx = restore(walk, rule->bx, KYMO_BASE_BX, &bx);
+    walk->known = 0;
+    set_base(walk, KYMO_BASE_SP, cfa);
+    if (has_fp)
+        set_base(walk, KYMO_BASE_FP, fp);
+    /* arm64 has no use for this term but to carry the link register out of a signal frame. */
+    if (has_bx)
+        set_base(walk, walk->is_arm && is_signal ? KYMO_BASE_LR : KYMO_BASE_BX, bx);
+    walk->pc = walk->is_arm ? pc & ARM_ADDRESS_MASK : pc;
+    walk->interrupted = is_signal;
+    walk->followed_fp = by_fp;
+    return STEPPED;
+}
+
+/* Whether the next entry of a frame-pointer chain is this frame's caller. */
+static bool keeps_frame_record(const struct walk *walk)
+{
+    const struct kymo_rule *rule = walk->rule;
+    if (!walk->is_arm)
+        return rule->cfa.base == KYMO_BASE_FP;
+    return rule->fp.load && rule->pc.load && rule->pc.offset == rule->fp.offset + 8;
+}
+
+/* Repeats the kernel's walk over the copy, to find this frame's caller in its chain; or 0. */
+static size_t join_chain(const struct walk *walk)
+{
+    const struct kymo_stack_sample *sample = walk->sample;
+    if (!knows(walk, KYMO_BASE_FP) || !keeps_frame_record(walk))
+        return 0;
+    uint64_t record = sample->registers.fp;
+    for (size_t i = 1; i < sample->chain_count; i++) {
+        if (record == walk->bases[KYMO_BASE_FP])
+            return i;
+        if (!read_word(sample, record, &record))
+            break;
+    }
+    return 0;
+}
+
+static bool is_named(struct kymo_frame frame, const char *wanted)
+{
+    KYMO_AUTO_BUFFER struct kymo_buffer name = { 0 };
+    return kymo_binary_symbol(frame.binary, frame.address, &name, NULL) &&
+           strcmp(kymo_buffer_text(&name), wanted) == 0;
+}
+
+static enum kymo_stack_end finish_from_chain(struct walk *walk, struct kymo_frame *frames,
+                                             size_t capacity, size_t *count)
+{
+    const struct kymo_stack_sample *sample = walk->sample;
+    size_t next = join_chain(walk);
+    if (!next)
+        return KYMO_STACK_CUT;
+
+    walk->interrupted = false;
+    while (next < sample->chain_count && keeps_frame_record(walk)) {
+        walk->pc = sample->chain[next++] & (walk->is_arm ? ARM_ADDRESS_MASK : UINT64_MAX);
+        if (*count == capacity || !locate(walk))
+            return KYMO_STACK_CUT;
+        frames[(*count)++] = walk->frame;
+    }
+    /* With no information at all, the end of a short chain is the end of the stack. */
+    if (walk->rule->kind == KYMO_RULE_OUTERMOST ||
+        (walk->rule == &frame_pointer_rule && sample->chain_count < LONG_CHAIN))
+        return KYMO_STACK_COMPLETE;
+
+    /* A C library built without frame pointers ends the chain in its start routine. */
+    kymo_rule_table_unlock(KYMO_TAKE_PTR(walk->rules));
+    bool at_start =
+        is_named(frames[*count - 2], "main") || is_named(frames[*count - 1], "start_thread");
+    return at_start ? KYMO_STACK_COMPLETE : KYMO_STACK_CUT;
+}
+
+static void start(struct walk *walk)
+{
+    const struct kymo_registers *registers = &walk->sample->registers;
+    memcpy(walk->bases, registers->general, sizeof(registers->general));
+    walk->bases[KYMO_BASE_FP] = registers->fp;
+    walk->bases[KYMO_BASE_SP] = registers->sp;
+    walk->bases[KYMO_BASE_LR] = registers->lr;
+    for (unsigned base = 0; base < KYMO_BASE_CFA; base++)
+        walk->known |= (uint32_t)(walk->bases[base] != 0) << base;
+    walk->pc = registers->pc;
+    walk->interrupted = true;
+}
+
+size_t kymo_unwind(struct kymo_space *space, const struct kymo_stack_sample *sample,
+                   struct kymo_frame *frames, size_t capacity, enum kymo_stack_end *end)
+{
+    struct walk walk = { .space = space,
+                         .sample = sample,
+                         .is_arm = sample->machine == KYMO_MACHINE_ARM64 };
+    start(&walk);
+
+    size_t count = 0;
+    enum outcome outcome = STEPPED;
+    while (outcome == STEPPED && count < capacity) {
+        if (!locate(&walk) && count) {
+            outcome = LOST;
+            break;
+        }
+        frames[count++] = walk.frame;
+        outcome = step(&walk);
+    }
+
+    if (outcome == PAST_COPY)
+        *end = finish_from_chain(&walk, frames, capacity, &count);
+    else if (outcome == STEPPED)
+        *end = KYMO_STACK_CUT;
+    else
+        *end = outcome == AT_START ? KYMO_STACK_COMPLETE : KYMO_STACK_BROKEN;
+    kymo_rule_table_unlock(walk.rules);
+    return count;
+}
