@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ def perfetto(config: str, file: Path | str = "perfetto.pftrace") -> Iterator[Per
         def tracing() -> bool:
             if client.popen.poll() is not None:
                 raise RuntimeError(f"perfetto ended early:\n{client.output()[1]}")
-            return "STARTED" in state()
+            return bool(re.search(r"^\d+ +\d+ +STARTED", state(), re.M))
 
         daemons = [start(programs / "traced")]
         wait_until(lambda: all(map(os.path.exists, env.values())))
