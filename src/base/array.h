@@ -22,8 +22,8 @@
      ((array)->items[(array)->count] = (__VA_ARGS__), ++(array)->count))
 
 /* `item` points at each item in turn. */
-#define KYMO_ARRAY_FOREACH(item, array)                      \
-    for (__typeof__(*(array)->items) *item = (array)->items; \
+#define KYMO_ARRAY_FOREACH(item, array)                        \
+    for (__typeof__(*(array)->items) *(item) = (array)->items; \
          (item) && (item) < (array)->items + (array)->count; (item)++)
 
 bool kymo_array_grow(void *items_pointer, size_t *capacity, size_t needed, size_t item_size);

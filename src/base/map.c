@@ -11,7 +11,8 @@ void kymo_map_deinit(struct kymo_map *map)
 
 static bool grow(struct kymo_map *map)
 {
-    struct kymo_map grown = { .count = map->count, .capacity = map->slots ? map->capacity * 2 : 8 };
+    struct kymo_map grown = { .count = map->count,
+                              .capacity = map->capacity ? map->capacity * 2 : 8 };
     grown.slots = calloc(grown.capacity, sizeof(*grown.slots));
     if (!grown.slots)
         return false;
@@ -25,7 +26,7 @@ static bool grow(struct kymo_map *map)
 bool kymo_map_put_number(struct kymo_map *map, uint64_t key, uint64_t number)
 {
     assert(number);
-    if ((!map->slots || map->count * 2 >= map->capacity) && !grow(map))
+    if (map->count * 2 >= map->capacity && !grow(map))
         return false;
     struct kymo_map_entry *slot = kymo_map_slot(map, key);
     map->count += !slot->number;

@@ -19,9 +19,11 @@ struct kymo_map {
 };
 
 /* `entry` points at each entry, in an order that differs between runs. Do not put or remove. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): `entry` is being declared. */
 #define KYMO_MAP_FOREACH(entry, map)                                     \
     for (struct kymo_map_entry *entry = kymo_map_next(map, NULL); entry; \
          (entry) = kymo_map_next(map, entry))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 void kymo_map_deinit(struct kymo_map *map);
 

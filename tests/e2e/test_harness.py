@@ -64,7 +64,7 @@ def test_a_loss_rated_as_information_is_unhealthy():
 
 
 def test_summary():
-    result = Result("kymo", 0, "", "Recorded\n  spans  1,234 events   5 lost\n  procs 1 event 0 lost")
+    result = Result("kymo", 0, "", "  spans  1,234 events   5 lost\n  procs 1 event 0 lost\n")
     assert result.summary == {"spans": (1234, 5), "procs": (1, 0)}
 
 

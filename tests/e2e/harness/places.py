@@ -58,7 +58,7 @@ class Nobody:
             shutil.copy(library, folder)
 
     def program(self, name):
-        """A copy of one of the build's programs, since the build may be out of this user's reach."""
+        """A copy of a built program, since the build may be out of this user's reach."""
         copy = self.folder / name
         return copy if copy.exists() else Path(shutil.copy(program(name), copy))
 
