@@ -2,11 +2,12 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from harness import Result, Trace, TraceError, run, start, wait_until
+from harness import BUILD, Result, Trace, TraceError, run, start, wait_until
 from harness.process import closing_new_processes
 
 pytestmark = pytest.mark.plain
@@ -91,6 +92,22 @@ def test_children_end_with_their_scope():
             start("sleep", 100).wait(timeout=0.01)
         assert not ended()
     wait_until(ended)
+
+
+def test_finished_commands_hold_no_descriptors():
+    before = os.listdir("/proc/self/fd")
+    process = start("echo", "kept")
+    process.wait()
+    assert os.listdir("/proc/self/fd") == before
+    assert process.stdout == "kept\n"
+
+
+@pytest.mark.parametrize("ci, status", [("true", 1), (None, 0)])
+def test_a_skip_fails_only_in_ci(ci, status):
+    Path("test_skips.py").write_text("import harness\ndef test(): harness.need(False, 'no judge')")
+    result = run(sys.executable, "-m", "pytest", "-rsf", "-p", "conftest", status=status,
+                 env={"CI": ci, "PYTHONPATH": Path(__file__).parent, "KYMO_BUILD_DIR": BUILD})
+    assert "no judge" in result.stdout
 
 
 def test_nobody_has_no_privileges(nobody):

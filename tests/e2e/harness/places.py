@@ -54,7 +54,7 @@ class Nobody:
             self.uid, self.gid = pwd.getpwnam("nobody")[2:4]
             self._options.update(user=self.uid, group=self.gid, extra_groups=[])
         os.chown(folder, self.uid, self.gid)
-        for library in BUILD.rglob("libkymo.so*"):
+        for library in BUILD.rglob("libkymo*.so*"):
             shutil.copy(library, folder)
 
     def program(self, name):

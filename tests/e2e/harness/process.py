@@ -84,15 +84,16 @@ class Process:
         self.popen = subprocess.Popen(words, env=env, **{**defaults, **options})
         self.pid = self.popen.pid
         self._group_alive = True
+        self._final = None
         running.append(self)
 
     @property
     def stdout(self):
-        return _text_of(self._out)
+        return self._final.stdout if self._final else _text_of(self._out)
 
     @property
     def stderr(self):
-        return _text_of(self._err)
+        return self._final.stderr if self._final else _text_of(self._err)
 
     def alive(self):
         if self.popen.poll() is None:
@@ -124,7 +125,8 @@ class Process:
             self.popen.wait(timeout)
         if self.alive():
             raise AssertionError(f"still running after {timeout} s: {self._result()}")
-        return self._result().expect(status)
+        # Children that outlive it keep their output files until the test ends.
+        return (self._result() if self._group_alive else self.close()).expect(status)
 
     def stop(self, number=SIGTERM, status=None, timeout=TIMEOUT_S):
         self.signal(number)
@@ -132,6 +134,8 @@ class Process:
 
     def close(self):
         """Ends the whole group: gently at first, so that a recorder can undo its kernel state."""
+        if self._final:
+            return self._final
         running.remove(self)
         with self._out, self._err:
             if self.alive():
@@ -142,7 +146,8 @@ class Process:
             self._signal_group(SIGKILL)
             self.popen.kill()
             self.popen.wait()
-            return self._result()
+            self._final = self._result()
+        return self._final
 
     def _result(self):
         return Result(self.command, self.popen.returncode, self.stdout, self.stderr)
