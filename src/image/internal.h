@@ -1,8 +1,8 @@
 /*
  * The insides of the image cache and its binaries, for this folder alone.
  *
- * Lock order: a table's, the registry's, the residents', the origins'. Dropping a reference to a
- * binary can take the residents' write lock.
+ * Lock order: a table of rules', one of symbols', the registry's, the residents', the origins'.
+ * Dropping a reference to a binary can take the residents' write lock.
  */
 #pragma once
 

@@ -133,8 +133,8 @@ static struct kymo_rule signal_frame(unsigned machine)
 
 #define STARTS_WITH(code, bytes) (memcmp(code, bytes, sizeof(bytes) - 1) == 0)
 
-/* Whether the code calls rt_sigreturn. A handler's caller is looked up one byte before it. */
-static bool returns_from_signal(unsigned machine, const uint8_t *code)
+/* A handler's caller, like any other, is looked up one byte before its return address. */
+bool kymo_returns_from_signal(unsigned machine, const uint8_t *code)
 {
     static const char x86[] = "\x48\xc7\xc0\x0f\x00\x00\x00\x0f\x05"; /* mov $15, %rax; syscall */
     static const char arm[] = "\x68\x11\x80\xd2\x01\x00\x00\xd4";     /* mov x8, 139; svc 0 */
@@ -154,6 +154,14 @@ static struct kymo_rule rule_from_code(unsigned machine, const uint8_t *code)
     return STARTS_WITH(code, "\x48\x89\xe5") ? frameless(machine, 8) : no_rule; /* mov %rsp, %rbp */
 }
 
+/* A lazy x86-64 stub pushes and jumps to the first one, which pushes and jumps again. */
+static int32_t pushed_in_plt(const uint8_t *code)
+{
+    if (STARTS_WITH(code, "\xff\x25") && STARTS_WITH(code + 6, "\x0f\x1f\x40"))
+        return 16;
+    return code[0] == 0xe9 || STARTS_WITH(code, "\xff\x35") ? 8 : 0;
+}
+
 static struct kymo_rule compile(struct kymo_rule_table *rules, uint64_t address)
 {
     struct kymo_image *image = rules->image;
@@ -164,15 +172,15 @@ static struct kymo_rule compile(struct kymo_rule_table *rules, uint64_t address)
     if (described && (machine != EM_AARCH64 || rule.kind != KYMO_RULE_SIGNAL))
         return rule;
 
-    uint8_t code[16] = { 0 };
+    uint8_t code[KYMO_CODE_BYTES] = { 0 };
     kymo_image_read(image, address, code, sizeof(code));
-    if (returns_from_signal(machine, code))
+    if (kymo_returns_from_signal(machine, code))
         return signal_frame(machine);
     if (image->layout.entry && address - image->layout.entry < ENTRY_CODE_BYTES)
         return (struct kymo_rule){ .kind = KYMO_RULE_OUTERMOST };
     for (size_t i = 0; i < rules->plt_count; i++)
         if (address - rules->plts[i].start < rules->plts[i].size)
-            return frameless(machine, code[0] == 0xe9 ? 8 : 0); /* jmp, after a lazy stub's push */
+            return frameless(machine, pushed_in_plt(code));
     return rule_from_code(machine, code);
 }
 

@@ -50,3 +50,9 @@ void kymo_rule_table_unlock(struct kymo_rule_table *rules);
 
 /* Valid until the next call. */
 const struct kymo_rule *kymo_rule_table_find(struct kymo_rule_table *rules, uint64_t address);
+
+/* As much code as is ever looked at. */
+#define KYMO_CODE_BYTES 16
+
+/* Whether `code` calls rt_sigreturn, at its first byte or its second. */
+bool kymo_returns_from_signal(unsigned machine, const uint8_t *code);

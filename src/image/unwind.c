@@ -1,5 +1,6 @@
 #include "image/unwind.h"
 
+#include "image/frame_search.h"
 #include "image/rules.h"
 
 /* A frame pointer further than this above the stack pointer is some other value. */
@@ -137,15 +138,15 @@ static inline enum outcome evaluate(const struct walk *walk, struct kymo_term te
 }
 
 /* The caller's value of a register that callees preserve. */
-static inline bool restore(const struct walk *walk, struct kymo_term term, unsigned base,
+static inline bool restore(const struct walk *walk, struct kymo_term term, uint16_t base,
                            uint64_t *value)
 {
-    if (evaluate(walk, term, value) == STEPPED)
-        return true;
-    /* gcc does not note a pop, so in an epilogue the rule names a slot below the stack pointer. */
-    bool popped = knows(walk, term.base) && *value < walk->bases[KYMO_BASE_SP];
-    *value = walk->bases[base];
-    return popped && knows(walk, base);
+    /* gcc does not note a pop, so in an epilogue the rule names a slot that is not in the frame. */
+    uint64_t slot = walk->bases[term.base] + (uint64_t)term.offset;
+    bool popped = term.load && knows(walk, term.base) && walk->interrupted &&
+                  walk->rule->kind == KYMO_RULE_CALL &&
+                  (slot < walk->sample->registers.sp || slot >= walk->bases[KYMO_BASE_CFA]);
+    return evaluate(walk, popped ? (struct kymo_term){ .base = base } : term, value) == STEPPED;
 }
 
 static inline enum outcome find_cfa(const struct walk *walk, uint64_t *cfa)
@@ -197,6 +198,19 @@ static inline enum outcome step(struct walk *walk)
     walk->interrupted = is_signal;
     walk->followed_fp = by_fp;
     return STEPPED;
+}
+
+static bool recover_fp(struct walk *walk)
+{
+    const struct kymo_stack_sample *sample = walk->sample;
+    struct kymo_cursor stack = kymo_cursor_over(sample->stack, sample->stack_size);
+    uint64_t sp = walk->bases[KYMO_BASE_SP], offset;
+    kymo_cursor_bytes(&stack, sp - sample->registers.sp);
+    if (walk->is_arm || !walk->rules ||
+        !kymo_frame_search(walk->space, walk->frame, stack, &offset))
+        return false;
+    set_base(walk, KYMO_BASE_FP, sp + offset);
+    return true;
 }
 
 /* Whether the next entry of a frame-pointer chain is this frame's caller. */
@@ -252,7 +266,6 @@ static enum kymo_stack_end finish_from_chain(struct walk *walk, struct kymo_fram
         return KYMO_STACK_COMPLETE;
 
     /* A C library built without frame pointers ends the chain in its start routine. */
-    kymo_rule_table_unlock(KYMO_TAKE_PTR(walk->rules));
     bool at_start =
         is_named(frames[*count - 2], "main") || is_named(frames[*count - 1], "start_thread");
     return at_start ? KYMO_STACK_COMPLETE : KYMO_STACK_CUT;
@@ -287,7 +300,9 @@ size_t kymo_unwind(struct kymo_space *space, const struct kymo_stack_sample *sam
             break;
         }
         frames[count++] = walk.frame;
-        outcome = step(&walk);
+        do
+            outcome = step(&walk);
+        while (outcome == NEEDS_FP && recover_fp(&walk));
     }
 
     if (outcome == PAST_COPY)

@@ -1,0 +1,132 @@
+#include "image/frame_search.h"
+
+#include "image/rules.h"
+
+#define PROLOGUE_BYTES 64
+#define MAX_CODE_READ 4096
+/* The registers that a function may save, between its locals and its return address. */
+#define MAX_PUSHED_BYTES 48
+#define LONGEST_CALL 7
+/* How far a function with no symbol is taken to reach. */
+#define NAMELESS_REACH (16 * KYMO_KIB)
+
+enum call {
+    NO_CALL,
+    CALLS_ANY,  /* through a pointer, or another function, which may have jumped on to this one */
+    CALLS_NEAR, /* just before this function, which has no symbol to say where it starts */
+    CALLS_THIS,
+};
+
+struct function {
+    struct kymo_frame frame;
+    struct kymo_buffer name; /* empty if it has no symbol */
+    uint64_t start, locals;
+    bool size_is_fixed;
+};
+
+static int32_t read_int32(const uint8_t *bytes)
+{
+    int32_t value;
+    memcpy(&value, bytes, sizeof(value));
+    return value;
+}
+
+/* Reads how the function has moved the stack pointer on its way to this place. */
+static void measure_frame(struct function *function)
+{
+    uint8_t code[MAX_CODE_READ + LONGEST_CALL] = { 0 };
+    size_t size = KYMO_MIN(function->frame.address - function->start, MAX_CODE_READ);
+    kymo_image_read(kymo_image_of(function->frame.binary), function->start, code, size);
+
+    function->size_is_fixed = true;
+    for (const uint8_t *at = code; at < code + size; at++) {
+        bool is_first = !function->locals && at < code + PROLOGUE_BYTES;
+        if (is_first && memcmp(at, "\x48\x83\xec", 3) == 0 && at[3] < 0x80) /* sub $N, %rsp */
+            function->locals = at[3];
+        if (is_first && memcmp(at, "\x48\x81\xec", 3) == 0)
+            function->locals = (uint32_t)read_int32(at + 3);
+        /* sub %reg, %rsp; and $N, %rsp */
+        if (((at[0] & 0xfb) == 0x48 && at[1] == 0x29 && (at[2] & 0xc7) == 0xc4) ||
+            memcmp(at, "\x48\x83\xe4", 3) == 0)
+            function->size_is_fixed = false;
+    }
+}
+
+/* Whether a `call *operand` ends at `end`. */
+static bool follows_indirect_call(const uint8_t *end)
+{
+    for (int length = 2; length <= LONGEST_CALL; length++) {
+        const uint8_t *code = end - length;
+        int mode = code[1] >> 6, memory = code[1] & 7;
+        bool has_index = mode != 3 && memory == 4;
+        bool is_wide = mode == 2 || (mode == 0 && (has_index ? code[2] & 7 : memory) == 5);
+        if (code[0] == 0xff && (code[1] & 0x38) == 0x10 &&
+            length == 2 + has_index + (is_wide ? 4 : mode == 1))
+            return true;
+    }
+    return false;
+}
+
+static enum call direct_call(const struct function *function, struct kymo_binary *binary,
+                             uint64_t target)
+{
+    KYMO_AUTO_BUFFER struct kymo_buffer name = { 0 };
+    bool named = kymo_binary_symbol(binary, target, &name, NULL);
+    const char *stub = strstr(kymo_buffer_text(&name), "@plt");
+    bool is_near = binary == function->frame.binary;
+
+    if (stub && name.size == function->name.size + strlen(stub) && function->name.size &&
+        memcmp(name.data, function->name.data, function->name.size) == 0)
+        return CALLS_THIS;
+    if (function->name.size)
+        return is_near && target == function->start ? CALLS_THIS : CALLS_ANY;
+    is_near &= !named && function->frame.address - target < NAMELESS_REACH;
+    return is_near ? CALLS_NEAR : CALLS_ANY;
+}
+
+static enum call call_before(struct kymo_space *space, const struct function *function,
+                             uint64_t word)
+{
+    const struct kymo_mapping *mapping = kymo_space_find(space, word);
+    if (!mapping || !mapping->binary)
+        return NO_CALL;
+    uint64_t address = word - mapping->bias;
+    uint8_t code[LONGEST_CALL + KYMO_CODE_BYTES] = { 0 };
+    const uint8_t *end = code + LONGEST_CALL;
+    kymo_image_read(kymo_image_of(mapping->binary), address - LONGEST_CALL, code, sizeof(code));
+
+    if (end[-5] == 0xe8)
+        return direct_call(function, mapping->binary, address + (uint64_t)read_int32(end - 4));
+    return follows_indirect_call(end) || kymo_returns_from_signal(EM_X86_64, end) ? CALLS_ANY
+                                                                                  : NO_CALL;
+}
+
+static bool search(struct kymo_space *space, const struct function *function,
+                   struct kymo_cursor stack, uint64_t *offset)
+{
+    uint64_t locals = function->locals & ~UINT64_C(7);
+    bool is_first = true;
+    kymo_cursor_bytes(&stack, locals + 8);
+
+    for (*offset = locals; kymo_cursor_left(&stack) >= 8; *offset += 8) {
+        enum call call = call_before(space, function, kymo_cursor_u64(&stack));
+        bool expected_here = function->size_is_fixed && *offset - locals < MAX_PUSHED_BYTES;
+        if (call == CALLS_THIS ||
+            (is_first && (call == CALLS_NEAR || (call == CALLS_ANY && expected_here))))
+            return true;
+        /* Once the real one may have been passed over, only proof will do. */
+        is_first &= call == NO_CALL;
+    }
+    return false;
+}
+
+bool kymo_frame_search(struct kymo_space *space, struct kymo_frame frame, struct kymo_cursor stack,
+                       uint64_t *offset)
+{
+    struct function function = { .frame = frame };
+    if (kymo_binary_symbol(frame.binary, frame.address, &function.name, &function.start))
+        measure_frame(&function);
+    bool found = search(space, &function, stack, offset);
+    kymo_buffer_deinit(&function.name);
+    return found;
+}

@@ -1,0 +1,29 @@
+# One program, built in each way that changes how it is unwound or named.
+function(image_calls name)
+    cmake_parse_arguments(arg "" "" "SOURCES;COMPILE;LINK;LIBRARIES" ${ARGN})
+    add_executable(image-${name} calls.c ${arg_SOURCES})
+    kymo_make_plain(image-${name} ${arg_LIBRARIES})
+    target_compile_options(image-${name} PRIVATE -O2 -fomit-frame-pointer ${arg_COMPILE})
+    target_link_options(image-${name} PRIVATE -Wl,--build-id ${arg_LINK})
+endfunction()
+
+add_library(image-leaf SHARED leaf.c)
+kymo_make_plain(image-leaf)
+set_target_properties(image-leaf PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
+image_calls(pie SOURCES leaf.c COMPILE -fPIE LINK -pie)
+image_calls(fixed SOURCES leaf.c COMPILE -fno-PIE LINK -no-pie)
+image_calls(static SOURCES leaf.c LINK -static)
+image_calls(shared LIBRARIES image-leaf)
+image_calls(stripped SOURCES leaf.c LINK -s)
+image_calls(no-id SOURCES leaf.c LINK -Wl,--build-id=none)
+image_calls(pointers SOURCES leaf.c COMPILE -fno-omit-frame-pointer)
+image_calls(no-cfi SOURCES leaf.c
+            COMPILE -O0 -g0 -fno-omit-frame-pointer -fno-asynchronous-unwind-tables -fno-unwind-tables)
+
+foreach(linker gold lld)
+    find_program(LINKER_${linker} ld.${linker})
+    if(LINKER_${linker})
+        image_calls(${linker} LIBRARIES image-leaf LINK -fuse-ld=${linker})
+    endif()
+endforeach()

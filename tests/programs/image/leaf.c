@@ -1,0 +1,6 @@
+#include "leaf.h"
+
+int leaf(int value)
+{
+    return value * 3 + 1;
+}

@@ -1,0 +1,4 @@
+/* The innermost function of image-calls, which some builds put in a shared library. */
+#pragma once
+
+int leaf(int value);
