@@ -9,9 +9,8 @@
  */
 #pragma once
 
+#include "base/proc.h"
 #include "recorder/source.h"
-
-#define KYMO_TASK_NAME_SIZE 16
 
 /* The state in which a thread leaves its CPU: the values of sched_switch since Linux 4.14. */
 enum kymo_task_state {

@@ -1,0 +1,1 @@
+kymo_folder(USES base trace recorder PACKAGES libtraceevent libevent_core)

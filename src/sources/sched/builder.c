@@ -1,0 +1,144 @@
+#include "sources/sched/builder.h"
+
+#include <stdio.h>
+
+#include "recorder/catalog.h"
+#include "sources/sched/lane.h"
+#include "sources/sched/wait_rules.h"
+
+struct kymo_sched_builder {
+    struct kymo_source *source;
+    KYMO_ARRAY(struct kymo_lane) lanes; /* by CPU */
+    struct kymo_wait_rules *waits;      /* NULL when no rule is about them */
+};
+
+struct kymo_error *kymo_sched_builder_create(struct kymo_source *source, bool sees_wakings,
+                                             struct kymo_sched_builder **out)
+{
+    KYMO_AUTO_FREE struct kymo_sched_builder *builder = calloc(1, sizeof(*builder));
+    if (!builder)
+        return kymo_error_no_memory();
+    builder->source = source;
+    struct kymo_error *err =
+        kymo_wait_rules_create(source->recorder, sees_wakings, &builder->waits);
+    if (!err)
+        *out = KYMO_TAKE_PTR(builder);
+    return err;
+}
+
+void kymo_sched_builder_destroy(struct kymo_sched_builder *builder)
+{
+    if (!builder)
+        return;
+    KYMO_ARRAY_FOREACH(lane, &builder->lanes)
+        kymo_lane_deinit(lane);
+    free(builder->lanes.items);
+    kymo_wait_rules_destroy(builder->waits);
+    free(builder);
+}
+
+void kymo_sched_builder_start(struct kymo_sched_builder *builder)
+{
+    if (builder->waits)
+        kymo_wait_rules_start(builder->waits);
+}
+
+/* Out of memory, it counts `events` as lost and returns NULL. */
+static inline struct kymo_lane *lane_of(struct kymo_sched_builder *builder, unsigned cpu,
+                                        uint64_t events)
+{
+    while (KYMO_UNLIKELY(cpu >= builder->lanes.count)) {
+        struct kymo_lane lane = { .cpu = (unsigned)builder->lanes.count };
+        if (!KYMO_ARRAY_PUSH(&builder->lanes, lane)) {
+            kymo_source_lose(builder->source, events);
+            return NULL;
+        }
+    }
+    return &builder->lanes.items[cpu];
+}
+
+static void name_tasks(struct kymo_sched_builder *builder, struct kymo_sched_block *block)
+{
+    struct kymo_catalog *catalog = kymo_recorder_catalog(builder->source->recorder);
+    for (size_t i = 0; i < block->task_count; i++) {
+        struct kymo_sched_task *task = &block->tasks[i];
+        if (*task->name)
+            continue;
+        struct kymo_thread *thread =
+            task->tid ? kymo_catalog_thread(catalog, 0, task->tid, block->header.last_ns) : NULL;
+        snprintf(task->name, sizeof(task->name), "%s",
+                 thread      ? kymo_thread_name(thread)
+                 : task->tid ? ""
+                             : "swapper");
+    }
+}
+
+static void publish(struct kymo_sched_builder *builder, struct kymo_lane *lane, uint64_t time_ns)
+{
+    struct kymo_block *block = kymo_lane_seal(lane, time_ns);
+    if (!block)
+        return;
+    name_tasks(builder, (struct kymo_sched_block *)block);
+    kymo_source_publish(builder->source, block);
+}
+
+static inline void publish_if_full(struct kymo_sched_builder *builder, struct kymo_lane *lane)
+{
+    if (KYMO_UNLIKELY(lane->records.size >= KYMO_LANE_FULL_BYTES))
+        publish(builder, lane, 0);
+}
+
+void kymo_sched_builder_switch(struct kymo_sched_builder *builder, unsigned cpu,
+                               const struct kymo_switch *event)
+{
+    struct kymo_lane *lane = lane_of(builder, cpu, 1);
+    if (!lane)
+        return;
+    if (KYMO_UNLIKELY(builder->waits)) {
+        pid_t current = lane->running_since_ns ? lane->running.tid : 0;
+        kymo_wait_rules_switch(builder->waits, cpu, event,
+                               event->prev.tid == KYMO_TID_CURRENT ? current : event->prev.tid);
+    }
+    kymo_lane_switch(lane, event);
+    publish_if_full(builder, lane);
+}
+
+void kymo_sched_builder_waking(struct kymo_sched_builder *builder, unsigned cpu,
+                               const struct kymo_waking *event)
+{
+    struct kymo_lane *lane = lane_of(builder, cpu, 1);
+    if (!lane)
+        return;
+    if (KYMO_UNLIKELY(builder->waits))
+        kymo_wait_rules_waking(builder->waits, cpu, event);
+    kymo_lane_waking(lane, event);
+    publish_if_full(builder, lane);
+}
+
+void kymo_sched_builder_lose(struct kymo_sched_builder *builder, unsigned cpu, uint64_t time_ns,
+                             uint64_t events)
+{
+    struct kymo_lane *lane = lane_of(builder, cpu, events);
+    if (!lane)
+        return;
+    if (builder->waits)
+        kymo_wait_rules_lose(builder->waits, cpu, time_ns);
+    if (lane->events)
+        publish(builder, lane, 0);
+    kymo_lane_lose(lane, events);
+}
+
+void kymo_sched_builder_flush(struct kymo_sched_builder *builder, enum kymo_flush flush,
+                              uint64_t complete_ns)
+{
+    if (builder->waits)
+        kymo_wait_rules_check(builder->waits, complete_ns);
+    if (flush == KYMO_FLUSH_NONE)
+        return;
+    KYMO_ARRAY_FOREACH(lane, &builder->lanes) {
+        /* A thread may have had its CPU for the whole of a window, with no event to show it. */
+        bool busy = flush == KYMO_FLUSH_SNAPSHOT && lane->running_since_ns && lane->running.tid;
+        if (lane->events || lane->after_gap || busy)
+            publish(builder, lane, complete_ns);
+    }
+}

@@ -1,0 +1,322 @@
+#include "sources/sched/wait_rules.h"
+
+#include <fnmatch.h>
+#include <stdio.h>
+
+#include "base/map.h"
+#include "recorder/catalog.h"
+
+enum activity {
+    RUNNING,
+    RUNNABLE,
+    ASLEEP,
+    GONE,
+    UNKNOWN, /* as a change: events were lost, so nothing is known of any thread */
+};
+
+struct change {
+    uint64_t time_ns;
+    pid_t tid;
+    uint8_t activity;
+    bool is_waking;
+};
+
+/* A thread is woken on one CPU and runs on another, so the CPUs' changes are merged by time. */
+struct queue {
+    struct change *items;
+    size_t count, capacity, next;
+};
+
+struct thread {
+    enum activity activity;
+    uint64_t since_ns;
+    uint64_t judged_ns; /* the rules of up to this duration have been applied to this wait */
+    bool woken_early;   /* while it still ran, so the sleep that follows may be none */
+    bool from_proc;     /* no event has confirmed the activity; `ran_ns` shows whether it holds */
+    uint64_t ran_ns;
+};
+
+struct kymo_wait_rules {
+    struct kymo_recorder *recorder;
+    bool sees_wakings, needs_scan;
+    uint64_t shortest_ns[ASLEEP + 1]; /* of the rules for each activity */
+    uint64_t checked_ns;
+    KYMO_ARRAY(struct queue) queues;
+    struct kymo_map threads;
+};
+
+static enum activity activity_of(const struct kymo_rule *rule)
+{
+    return rule->kind == KYMO_RULE_RUNNABLE  ? RUNNABLE
+           : rule->kind == KYMO_RULE_BLOCKED ? ASLEEP
+                                             : UNKNOWN;
+}
+
+struct kymo_error *kymo_wait_rules_create(struct kymo_recorder *recorder, bool sees_wakings,
+                                          struct kymo_wait_rules **out)
+{
+    struct kymo_wait_rules waits = { .recorder = recorder,
+                                     .sees_wakings = sees_wakings,
+                                     .shortest_ns = { UINT64_MAX, UINT64_MAX, UINT64_MAX } };
+    bool wanted = false;
+    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(recorder)) {
+        enum activity activity = activity_of(rule);
+        if (activity == UNKNOWN)
+            continue;
+        waits.shortest_ns[activity] = KYMO_MIN(waits.shortest_ns[activity], rule->duration_ns);
+        wanted = true;
+    }
+    *out = wanted ? malloc(sizeof(waits)) : NULL;
+    if (*out)
+        **out = waits;
+    return wanted && !*out ? kymo_error_no_memory() : NULL;
+}
+
+void kymo_wait_rules_destroy(struct kymo_wait_rules *waits)
+{
+    if (!waits)
+        return;
+    KYMO_ARRAY_FOREACH(queue, &waits->queues)
+        free(queue->items);
+    KYMO_MAP_FOREACH(entry, &waits->threads)
+        free(entry->pointer);
+    kymo_map_deinit(&waits->threads);
+    free(waits->queues.items);
+    free(waits);
+}
+
+static struct thread *thread_of(struct kymo_wait_rules *waits, pid_t tid)
+{
+    struct thread *known = kymo_map_get(&waits->threads, (uint64_t)tid);
+    if (known)
+        return known;
+    KYMO_AUTO_FREE struct thread *thread = calloc(1, sizeof(*thread));
+    if (!thread || !kymo_map_put(&waits->threads, (uint64_t)tid, thread))
+        return NULL;
+    thread->activity = UNKNOWN;
+    return KYMO_TAKE_PTR(thread);
+}
+
+/* What /proc says of a thread. It does not tell running from runnable. */
+static struct thread read_thread(pid_t tid)
+{
+    struct thread thread = { .activity = GONE, .from_proc = true };
+    char text[64];
+    if (kymo_proc_read(tid, tid, "schedstat", text, sizeof(text)))
+        thread.ran_ns = strtoull(text, NULL, 10);
+    struct kymo_task_stat stat;
+    if (kymo_task_stat_read(tid, tid, &stat) && !strchr("ZX", stat.state))
+        thread.activity = stat.state != 'R' ? ASLEEP : thread.ran_ns ? RUNNABLE : RUNNING;
+    thread.since_ns = kymo_clock_now();
+    return thread;
+}
+
+/* Keeps what was read from /proc before if the thread has not run since, and else renews it. */
+static bool confirm(pid_t tid, struct thread *thread)
+{
+    struct thread seen = read_thread(tid);
+    if (thread->from_proc && seen.activity == thread->activity && seen.ran_ns == thread->ran_ns)
+        return true;
+    *thread = seen;
+    return false;
+}
+
+static bool drop_if_over(struct kymo_map_entry *entry, KYMO_UNUSED void *context)
+{
+    bool over = ((struct thread *)entry->pointer)->activity >= GONE;
+    if (over)
+        free(entry->pointer);
+    return over;
+}
+
+/* Replaces all that events have told with what /proc says of the target's threads. */
+static void scan(struct kymo_wait_rules *waits)
+{
+    KYMO_MAP_FOREACH(entry, &waits->threads) {
+        struct thread *thread = entry->pointer;
+        if (!thread->from_proc)
+            thread->activity = UNKNOWN;
+    }
+    struct kymo_catalog *catalog = kymo_recorder_catalog(waits->recorder);
+    struct kymo_pids pids = { 0 }, tids = { 0 };
+    kymo_proc_list(0, &pids);
+    KYMO_ARRAY_FOREACH(pid, &pids) {
+        const struct kymo_process *process = kymo_catalog_process(catalog, *pid, kymo_clock_now());
+        if (!process || !process->in_target || !kymo_proc_list(*pid, &tids))
+            continue;
+        KYMO_ARRAY_FOREACH(tid, &tids) {
+            struct thread *thread = thread_of(waits, *tid);
+            if (thread)
+                confirm(*tid, thread);
+        }
+    }
+    free(pids.items);
+    free(tids.items);
+    kymo_map_remove_if(&waits->threads, drop_if_over, NULL);
+    waits->needs_scan = false;
+}
+
+void kymo_wait_rules_start(struct kymo_wait_rules *waits)
+{
+    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder))
+        rule->watched |= activity_of(rule) != UNKNOWN;
+    scan(waits);
+}
+
+static void enqueue(struct kymo_wait_rules *waits, unsigned cpu, struct change change)
+{
+    while (waits->queues.count <= cpu) {
+        if (!KYMO_ARRAY_PUSH(&waits->queues, (struct queue){ 0 }))
+            return;
+    }
+    struct queue *queue = &waits->queues.items[cpu];
+    if ((change.tid || change.activity == UNKNOWN) && !KYMO_ARRAY_PUSH(queue, change) &&
+        queue->count)
+        queue->items[queue->count - 1].activity = UNKNOWN;
+}
+
+void kymo_wait_rules_switch(struct kymo_wait_rules *waits, unsigned cpu,
+                            const struct kymo_switch *event, pid_t prev_tid)
+{
+    uint32_t state = event->prev_state;
+    enum activity left = state & (KYMO_TASK_DEAD | KYMO_TASK_ZOMBIE) ? GONE
+                         : state & ~(uint32_t)KYMO_TASK_PREEMPTED    ? ASLEEP
+                                                                     : RUNNABLE;
+    enqueue(waits, cpu, (struct change){ event->time_ns, prev_tid, left, false });
+    enqueue(waits, cpu, (struct change){ event->time_ns, event->next.tid, RUNNING, false });
+}
+
+void kymo_wait_rules_waking(struct kymo_wait_rules *waits, unsigned cpu,
+                            const struct kymo_waking *event)
+{
+    enqueue(waits, cpu, (struct change){ event->time_ns, event->task.tid, RUNNABLE, true });
+}
+
+void kymo_wait_rules_lose(struct kymo_wait_rules *waits, unsigned cpu, uint64_t time_ns)
+{
+    /* One change for the gap's start, so that no wait is judged across it, and one for its end. */
+    enqueue(waits, cpu, (struct change){ .activity = UNKNOWN });
+    enqueue(waits, cpu, (struct change){ .time_ns = time_ns, .activity = UNKNOWN });
+}
+
+static void fire(struct kymo_wait_rules *waits, const struct kymo_rule *rule, pid_t tid,
+                 const struct thread *wait, uint64_t until_ns)
+{
+    struct kymo_thread *thread =
+        kymo_catalog_thread(kymo_recorder_catalog(waits->recorder), 0, tid, until_ns);
+    const struct kymo_process *process = thread ? kymo_thread_process(thread) : NULL;
+    if (!process || !process->in_target)
+        return;
+    const char *name = kymo_thread_name(thread);
+    if (rule->subject && strcmp(rule->subject, name) != 0 && fnmatch(rule->subject, name, 0))
+        return;
+    char detail[128];
+    snprintf(detail, sizeof(detail), "%s (tid %d) %s for %s", name, tid,
+             wait->activity == ASLEEP ? "was blocked" : "waited for a CPU",
+             kymo_duration_format(until_ns - wait->since_ns).text);
+    kymo_recorder_fire(waits->recorder,
+                       &(struct kymo_trigger){ .rule = rule,
+                                               .time_ns = wait->since_ns + rule->duration_ns,
+                                               .user = process->user,
+                                               .pid = process->pid,
+                                               .tid = tid,
+                                               .detail = detail });
+}
+
+static inline bool is_long(const struct kymo_wait_rules *waits, const struct thread *thread,
+                           uint64_t until_ns)
+{
+    return thread->activity <= ASLEEP && until_ns > thread->since_ns &&
+           until_ns - thread->since_ns >= waits->shortest_ns[thread->activity];
+}
+
+static void judge(struct kymo_wait_rules *waits, pid_t tid, struct thread *thread,
+                  uint64_t until_ns)
+{
+    uint64_t waited_ns = until_ns - thread->since_ns;
+    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder)) {
+        bool is_new = !thread->judged_ns || rule->duration_ns > thread->judged_ns;
+        if (activity_of(rule) == thread->activity && is_new && rule->duration_ns <= waited_ns)
+            fire(waits, rule, tid, thread, until_ns);
+    }
+    thread->judged_ns = KYMO_MAX(thread->judged_ns, waited_ns);
+}
+
+static void apply(struct kymo_wait_rules *waits, const struct change *change)
+{
+    if (change->activity == UNKNOWN) {
+        waits->needs_scan = true;
+        return;
+    }
+    struct thread *thread = thread_of(waits, change->tid);
+    if (!thread)
+        return;
+    if (change->is_waking && thread->activity <= RUNNABLE && !thread->from_proc) {
+        thread->woken_early = thread->activity == RUNNING;
+        return;
+    }
+    bool runs = change->activity == RUNNING;
+    if (runs && thread->activity == ASLEEP && thread->woken_early && waits->sees_wakings)
+        thread->activity = RUNNABLE;
+    /* Between a gap and the scan that follows it, any event may be missing. */
+    if ((runs || change->is_waking) && !waits->needs_scan &&
+        is_long(waits, thread, change->time_ns))
+        judge(waits, change->tid, thread, change->time_ns);
+
+    *thread = (struct thread){ .activity = change->activity,
+                               .since_ns = change->time_ns,
+                               .woken_early = thread->woken_early && change->activity == ASLEEP };
+    if (change->activity == GONE)
+        free(kymo_map_remove(&waits->threads, (uint64_t)change->tid));
+}
+
+/* Applies one run of the earliest CPU's changes, up to the next change of any other. */
+static bool apply_earliest(struct kymo_wait_rules *waits, uint64_t until_ns)
+{
+    struct queue *first = NULL;
+    uint64_t first_ns = until_ns, second_ns = until_ns;
+    KYMO_ARRAY_FOREACH(queue, &waits->queues) {
+        if (queue->next == queue->count || queue->items[queue->next].time_ns > second_ns)
+            continue;
+        uint64_t time_ns = queue->items[queue->next].time_ns;
+        second_ns = KYMO_MAX(time_ns, first_ns);
+        if (time_ns <= first_ns) {
+            first = queue;
+            first_ns = time_ns;
+        }
+    }
+    while (first && first->next < first->count && first->items[first->next].time_ns <= second_ns)
+        apply(waits, &first->items[first->next++]);
+    return first;
+}
+
+static void judge_unfinished(struct kymo_wait_rules *waits, pid_t tid, struct thread *thread,
+                             uint64_t now_ns)
+{
+    /* /proc is asked again before the first verdict, and while the thread may really be running. */
+    bool in_doubt = thread->from_proc && (!thread->judged_ns || thread->activity == RUNNABLE);
+    if (!in_doubt || confirm(tid, thread))
+        judge(waits, tid, thread, now_ns);
+}
+
+void kymo_wait_rules_check(struct kymo_wait_rules *waits, uint64_t complete_ns)
+{
+    if (complete_ns <= waits->checked_ns)
+        return;
+    waits->checked_ns = complete_ns;
+    while (apply_earliest(waits, complete_ns))
+        continue;
+    KYMO_ARRAY_FOREACH(queue, &waits->queues) {
+        queue->count -= queue->next;
+        if (queue->count)
+            memmove(queue->items, queue->items + queue->next, queue->count * sizeof(*queue->items));
+        queue->next = 0;
+    }
+
+    if (waits->needs_scan)
+        scan(waits);
+    KYMO_MAP_FOREACH(entry, &waits->threads) {
+        if (is_long(waits, entry->pointer, complete_ns))
+            judge_unfinished(waits, (pid_t)entry->key, entry->pointer, complete_ns);
+    }
+}
