@@ -18,7 +18,8 @@ struct kymo_rule_table {
     struct kymo_table table;
     struct kymo_image *image; /* borrowed from whoever holds the lock */
     Elf *elf;
-    Dwarf_CFI *cfi;
+    Dwarf_CFI *cfi; /* of .eh_frame */
+    Dwarf *dwarf;   /* for .debug_frame, which few files have */
     size_t cfi_bytes, plt_count;
     bool has_index;
     struct range plts[MAX_PLT_SECTIONS];
@@ -45,6 +46,36 @@ static unsigned __int128 scan_sections(struct kymo_rule_table *rules)
     return bytes ? bytes : (uint64_t)rules->image->info.st_size;
 }
 
+/* libdw would read and inflate every debug section, so the others are hidden from it. */
+static void load_debug_frame(struct kymo_rule_table *rules)
+{
+    uint64_t bytes = 0;
+    GElf_Shdr header;
+    GElf_Chdr packed;
+    const char *name;
+    for (Elf_Scn *at = NULL; (at = kymo_elf_next_section(rules->elf, at, &header, &name));) {
+        if (!bytes && strcmp(name, ".debug_frame") == 0 && header.sh_size <= KYMO_ELF_MAX_TABLE) {
+            bytes = gelf_getchdr(at, &packed) ? packed.ch_size : header.sh_size;
+        } else if (header.sh_type != SHT_STRTAB || strstr(name, "debug")) {
+            header.sh_type = SHT_NOBITS;
+            gelf_update_shdr(at, &header);
+        }
+    }
+    if (bytes && bytes <= KYMO_ELF_MAX_TABLE &&
+        (rules->dwarf = dwarf_begin_elf(rules->elf, DWARF_C_READ, NULL))) {
+        rules->cfi_bytes += bytes;
+        rules->has_index = false;
+    }
+}
+
+static void forget_cfi(struct kymo_rule_table *rules)
+{
+    dwarf_cfi_end(KYMO_TAKE_PTR(rules->cfi));
+    dwarf_end(KYMO_TAKE_PTR(rules->dwarf));
+    kymo_elf_close(&rules->elf);
+    rules->cfi_bytes = 0;
+}
+
 static void load_rules(struct kymo_table *table, struct kymo_image *image)
 {
     struct kymo_rule_table *rules = (struct kymo_rule_table *)table;
@@ -54,11 +85,11 @@ static void load_rules(struct kymo_table *table, struct kymo_image *image)
     unsigned __int128 bytes = scan_sections(rules);
     if (bytes <= KYMO_ELF_MAX_TABLE)
         rules->cfi = dwarf_getcfi_elf(rules->elf);
-    elf_cntl(rules->elf, ELF_C_FDDONE);
-
-    if (rules->cfi && !kymo_image_is_intact(image, fd))
-        dwarf_cfi_end(KYMO_TAKE_PTR(rules->cfi));
     rules->cfi_bytes = rules->cfi ? (size_t)bytes : 0;
+    load_debug_frame(rules);
+    elf_cntl(rules->elf, ELF_C_FDDONE);
+    if (!kymo_image_is_intact(image, fd))
+        forget_cfi(rules);
 }
 
 static size_t rules_bytes(const struct kymo_table *table)
@@ -76,8 +107,7 @@ static size_t rules_bytes(const struct kymo_table *table)
 static void deinit_rules(struct kymo_table *table)
 {
     struct kymo_rule_table *rules = (struct kymo_rule_table *)table;
-    dwarf_cfi_end(rules->cfi);
-    kymo_elf_close(&rules->elf);
+    forget_cfi(rules);
     kymo_map_deinit(&rules->by_address);
     kymo_map_deinit(&rules->by_hash);
     free(rules->rules.items);
@@ -167,7 +197,8 @@ static struct kymo_rule compile(struct kymo_rule_table *rules, uint64_t address)
     struct kymo_image *image = rules->image;
     unsigned machine = image->layout.machine;
     struct kymo_rule rule;
-    bool described = kymo_cfi_compile(rules->cfi, machine, address, &rule);
+    bool described = kymo_cfi_compile(rules->cfi, machine, address, &rule) ||
+                     kymo_cfi_compile(dwarf_getcfi(rules->dwarf), machine, address, &rule);
     /* What arm64's vDSO says of its signal frame, if anything, leaves out the interrupted pc. */
     if (described && (machine != EM_AARCH64 || rule.kind != KYMO_RULE_SIGNAL))
         return rule;

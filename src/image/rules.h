@@ -37,8 +37,9 @@ enum kymo_rule_kind {
 
 /* Interned as bytes, so it has no padding. */
 struct kymo_rule {
-    struct kymo_term cfa, pc, fp, bx;
-    int32_t cfa_addend; /* added after the load */
+    struct kymo_term cfa, pc, fp;
+    struct kymo_term bx; /* on arm64, the link register in a signal frame */
+    int32_t cfa_addend;  /* added after the load */
     uint32_t kind;
 };
 

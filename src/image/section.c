@@ -265,10 +265,10 @@ static struct kymo_error *hold_mapping(struct kymo_image_cache *cache, uint32_t 
 struct kymo_error *kymo_section_pin(struct kymo_image_cache *cache, uint32_t id,
                                     struct kymo_pin *out)
 {
-    struct kymo_section section;
-    struct mapping *mapping;
+    struct kymo_section section = { 0 };
+    struct mapping *mapping = NULL;
     struct kymo_error *err = hold_mapping(cache, id, &section, &mapping);
-    if (!err)
+    if (mapping)
         *out = (struct kymo_pin){ mapping->bytes, section.size, mapping };
     return err;
 }
@@ -314,8 +314,9 @@ struct kymo_error *kymo_section_read(struct kymo_image_cache *cache, uint32_t id
     }
     kymo_residents_unlock_read(stripe);
 
-    struct kymo_section section;
-    if ((err = hold_mapping(cache, id, &section, &mapping)))
+    struct kymo_section section = { 0 };
+    err = hold_mapping(cache, id, &section, &mapping);
+    if (!mapping)
         return err;
     err = copy_out(&section, mapping, address, bytes, size);
     kymo_resident_unref(&mapping->resident);

@@ -121,7 +121,7 @@ static bool prepare_change(struct kymo_space *space)
     size_t count;
     const struct kymo_mapping *shared = kymo_space_mappings(space, &count);
     struct mappings *own = calloc(1, sizeof(*own));
-    if (!own || !KYMO_ARRAY_RESERVE(&own->sorted, count + 2)) {
+    if (!own || !(own->sorted.items = calloc(count + 2, sizeof(*shared)))) {
         free(own);
         return false;
     }
@@ -129,6 +129,7 @@ static bool prepare_change(struct kymo_space *space)
         own->sorted.items[own->sorted.count++] = shared[i];
         kymo_binary_ref(shared[i].binary);
     }
+    own->sorted.capacity = count + 2;
     own->references = 1;
     unref_mappings(space->mappings);
     space->mappings = own;

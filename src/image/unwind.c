@@ -149,18 +149,23 @@ static inline bool restore(const struct walk *walk, struct kymo_term term, uint1
     return evaluate(walk, popped ? (struct kymo_term){ .base = base } : term, value) == STEPPED;
 }
 
-static inline enum outcome find_cfa(const struct walk *walk, uint64_t *cfa)
+/* An arm64 frame record may be anywhere in its frame, so following one leaves the sp too low. */
+static void correct_arm_sp(struct walk *walk)
 {
     const struct kymo_rule *rule = walk->rule;
-    /* An arm64 frame record may be anywhere in its frame, so following one loses the sp. */
-    if (walk->is_arm && walk->followed_fp && rule->kind == KYMO_RULE_CALL &&
-        rule->cfa.base == KYMO_BASE_SP && rule->fp.base == KYMO_BASE_CFA) {
-        *cfa = walk->bases[KYMO_BASE_FP] - (uint64_t)rule->fp.offset;
-        return STEPPED;
-    }
-    enum outcome outcome = evaluate(walk, rule->cfa, cfa);
-    *cfa += (uint64_t)rule->cfa_addend;
-    return outcome;
+    uint64_t *sp = &walk->bases[KYMO_BASE_SP], record = walk->bases[KYMO_BASE_FP];
+    if (rule->kind == KYMO_RULE_CALL && rule->cfa.base == KYMO_BASE_SP &&
+        rule->fp.base == KYMO_BASE_CFA)
+        *sp = KYMO_MAX(*sp, record - (uint64_t)rule->fp.offset - (uint64_t)rule->cfa.offset);
+
+    /* Above a signal frame, the kernel puts a record with the same x29 and x30. */
+    uint64_t fp, lr, saved_fp, saved_lr;
+    if (rule->kind != KYMO_RULE_SIGNAL || !read_word(walk->sample, record, &fp) ||
+        !read_word(walk->sample, record + 8, &lr))
+        return;
+    while (evaluate(walk, rule->fp, &saved_fp) == STEPPED &&
+           evaluate(walk, rule->bx, &saved_lr) == STEPPED && (saved_fp != fp || saved_lr != lr))
+        *sp += 16;
 }
 
 /* Moves to the caller, or leaves the frame as it is. */
@@ -173,9 +178,12 @@ static inline enum outcome step(struct walk *walk)
         return AT_START;
 
     uint64_t cfa = 0, pc = 0, fp = 0, bx = 0;
-    enum outcome outcome = find_cfa(walk, &cfa);
+    if (walk->is_arm && walk->followed_fp)
+        correct_arm_sp(walk);
+    enum outcome outcome = evaluate(walk, rule->cfa, &cfa);
     if (outcome != STEPPED)
         return outcome;
+    cfa += (uint64_t)rule->cfa_addend;
     /* Only an interrupted function can have no frame, and only a signal can change stacks. */
     if (cfa < walk->bases[KYMO_BASE_SP] + !walk->interrupted && !is_signal)
         return LOST;
@@ -191,7 +199,6 @@ static inline enum outcome step(struct walk *walk)
     set_base(walk, KYMO_BASE_SP, cfa);
     if (has_fp)
         set_base(walk, KYMO_BASE_FP, fp);
-    /* arm64 has no use for this term but to carry the link register out of a signal frame. */
     if (has_bx)
         set_base(walk, walk->is_arm && is_signal ? KYMO_BASE_LR : KYMO_BASE_BX, bx);
     walk->pc = walk->is_arm ? pc & ARM_ADDRESS_MASK : pc;

@@ -236,6 +236,9 @@ TEST(paths_are_opened_with_the_rights_of_the_process)
     report.build_id = binary->build_id;
     assert_missing(binary_for(DEAD_PID, NOBODY, report));
     assert_string_equal(name_at(binary_for(DEAD_PID, 0, report), outer), "outer");
+
+    assert_true(shell("cp p shared && chmod 644 p.debug"));
+    assert_string_equal(name_at(binary_for(DEAD_PID, NOBODY, report_of("shared")), outer), "outer");
 }
 
 /* Runs a script in a mount namespace where the folder "inner" is a file system of its own. */

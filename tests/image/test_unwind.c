@@ -72,6 +72,11 @@ TEST(with_frame_pointers)
     step_through(PROGRAM("pointers"), libc_stub);
 }
 
+TEST(with_debug_frame_alone)
+{
+    step_through(PROGRAM("debug-frame"), libc_stub);
+}
+
 TEST(frame_pointers_serve_where_there_is_no_cfi)
 {
     tracee_start(&tracee, (const char *[]){ PROGRAM("no-cfi"), NULL });
@@ -250,6 +255,7 @@ int main(void)
         CACHE_TEST(linked_by_gold),
         CACHE_TEST(linked_by_lld),
         CACHE_TEST(with_frame_pointers),
+        CACHE_TEST(with_debug_frame_alone),
         CACHE_TEST(frame_pointers_serve_where_there_is_no_cfi),
         CACHE_TEST(a_stripped_program_keeps_its_frames_and_build_id),
         CACHE_TEST(a_deep_stack_is_finished_from_the_call_chain),

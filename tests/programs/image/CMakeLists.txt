@@ -20,6 +20,8 @@ image_calls(no-id SOURCES leaf.c LINK -Wl,--build-id=none)
 image_calls(pointers SOURCES leaf.c COMPILE -fno-omit-frame-pointer)
 image_calls(no-cfi SOURCES leaf.c
             COMPILE -O0 -g0 -fno-omit-frame-pointer -fno-asynchronous-unwind-tables -fno-unwind-tables)
+image_calls(debug-frame SOURCES leaf.c
+            COMPILE -g -fno-asynchronous-unwind-tables -fno-unwind-tables LINK -gz)
 
 foreach(linker gold lld)
     find_program(LINKER_${linker} ld.${linker})
