@@ -75,6 +75,9 @@ void kymo_catalog_note_clone(struct kymo_catalog *catalog, pid_t parent_pid, pid
 void kymo_catalog_note_command(struct kymo_catalog *catalog, pid_t pid, const char *arguments,
                                size_t size, uint64_t time_ns);
 
+/* A process has changed its real user id. */
+void kymo_catalog_note_user(struct kymo_catalog *catalog, pid_t pid, uid_t user, uint64_t time_ns);
+
 /* A thread's id in its own pid namespace. */
 void kymo_catalog_note_inner_tid(struct kymo_catalog *catalog, pid_t pid, pid_t tid,
                                  pid_t inner_tid, uint64_t time_ns);
@@ -84,6 +87,11 @@ void kymo_catalog_note_inner_tid(struct kymo_catalog *catalog, pid_t pid, pid_t 
  * holds the recording's token, or inherited an event that was opened on the target.
  */
 void kymo_catalog_vouch(struct kymo_catalog *catalog, pid_t pid, uint64_t time_ns);
+
+/* Calls `visit`, which may not use the catalog, for each live process of the target. */
+void kymo_catalog_each_in_target(struct kymo_catalog *catalog,
+                                 void (*visit)(struct kymo_process *process, void *context),
+                                 void *context);
 
 /*
  * Forgets the entries that exited before `horizon_ns` and that no block refers to, and notices
@@ -102,6 +110,9 @@ const char *kymo_thread_name(const struct kymo_thread *thread);
 
 /* On the loop thread: the NUL-separated arguments, borrowed; NULL if they are not kept. */
 const char *kymo_process_command(const struct kymo_process *process, size_t *size);
+
+/* Whether the process is in a pid namespace below kymo's, as far as is known. */
+bool kymo_process_is_nested(const struct kymo_process *process);
 
 /* On the loop thread: when the last known thread exited, or 0 while there is one. */
 uint64_t kymo_process_end_ns(const struct kymo_process *process);

@@ -289,6 +289,11 @@ const char *kymo_process_command(const struct kymo_process *process, size_t *siz
     return group->command;
 }
 
+bool kymo_process_is_nested(const struct kymo_process *process)
+{
+    return program_of(process)->group->nesting == NESTING_NESTED;
+}
+
 uint64_t kymo_process_end_ns(const struct kymo_process *process)
 {
     const struct group *group = program_of(process)->group;

@@ -127,6 +127,9 @@ void kymo_catalog_note_exec(struct kymo_catalog *catalog, pid_t pid, const char 
                      program->entry.exec_count == 1;
         if (!first)
             kymo_group_set_command(group, NULL, 0, time_ns);
+        /* Anything is better than the name of the program that it has replaced. */
+        if (!first && !*name)
+            kymo_task_set_name(group->main, "(unknown)", time_ns);
         group->stale = true;
         kymo_group_place(group, NULL);
     }
@@ -168,6 +171,13 @@ void kymo_catalog_note_command(struct kymo_catalog *catalog, pid_t pid, const ch
     struct group *group = pid > 0 ? kymo_catalog_group(catalog, pid, time_ns) : NULL;
     if (group && size)
         kymo_group_set_command(group, arguments, size, time_ns);
+}
+
+void kymo_catalog_note_user(struct kymo_catalog *catalog, pid_t pid, uid_t user, uint64_t time_ns)
+{
+    struct group *group = pid > 0 ? kymo_catalog_group(catalog, pid, time_ns) : NULL;
+    if (group)
+        kymo_group_set_user(group, user);
 }
 
 void kymo_catalog_vouch(struct kymo_catalog *catalog, pid_t pid, uint64_t time_ns)

@@ -101,3 +101,14 @@ void kymo_group_refresh(struct group *group)
     if (size)
         kymo_group_set_command(group, command, size, now_ns);
 }
+
+void kymo_catalog_each_in_target(struct kymo_catalog *catalog,
+                                 void (*visit)(struct kymo_process *process, void *context),
+                                 void *context)
+{
+    KYMO_MAP_FOREACH(slot, &catalog->tasks) {
+        const struct task *task = slot->pointer;
+        if (task_is_main(task) && task->group->in_target && task->group->live_tasks)
+            visit(&task->group->program->entry, context);
+    }
+}

@@ -1,0 +1,64 @@
+/*
+ * Listens to the kernel's process connector, the one feed that tells how any process ended.
+ *
+ * It has a thread of its own, which reads a program's arguments the moment that it starts: the
+ * loop may be too busy to catch a short process, and the drain thread must not wait for another
+ * process's memory. Threads: call everything on the loop thread.
+ */
+#pragma once
+
+#include "base/array.h"
+#include "base/proc.h"
+#include "recorder/target.h"
+#include "recorder/thread.h"
+
+struct kymo_task_event {
+    enum kymo_task_event_kind {
+        KYMO_TASK_FORK,
+        KYMO_TASK_EXEC,
+        KYMO_TASK_NAME,
+        KYMO_TASK_USER,
+        KYMO_TASK_EXIT,
+    } kind;
+    pid_t pid, tid;
+    pid_t parent_pid, parent_tid;   /* FORK, of a process */
+    pid_t inner_tid;                /* FORK and EXEC: in a pid namespace, where it was caught */
+    uid_t user;                     /* USER */
+    int wait_status;                /* EXIT */
+    char name[KYMO_TASK_NAME_SIZE]; /* NAME; EXEC where it was caught */
+    char *command;                  /* EXEC in the target, where it was caught; owned */
+    size_t command_size;
+    uint64_t time_ns;
+};
+
+struct kymo_task_events {
+    struct kymo_task_event *items;
+    size_t count, capacity;
+    uint64_t lost; /* at least this many */
+};
+
+struct kymo_connector_options {
+    const struct kymo_target *target; /* borrowed */
+    bool processes_only;              /* another feed reports threads and names */
+    struct kymo_bell *bell;           /* rung for a crash, and when much has gathered */
+};
+
+struct kymo_connector;
+
+struct kymo_error *kymo_connector_create(const struct kymo_connector_options *options,
+                                         struct kymo_connector **out);
+void kymo_connector_destroy(struct kymo_connector *connector);
+
+/* Names a process of the target that is older than the connector. */
+void kymo_connector_follow(struct kymo_connector *connector, pid_t pid, bool nested);
+
+/*
+ * Frees what `events` holds and fills it with what has happened since, oldest first. An event
+ * comes a second time if details of it were caught.
+ */
+void kymo_connector_take(struct kymo_connector *connector, struct kymo_task_events *events);
+
+void kymo_task_events_deinit(struct kymo_task_events *events);
+
+/* Whether this is the status of a process that was killed by a signal that dumps core. */
+bool kymo_is_crash(int wait_status);

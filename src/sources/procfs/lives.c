@@ -1,0 +1,243 @@
+#include "sources/procfs/lives.h"
+
+#include <stdio.h>
+#include <sys/wait.h>
+
+#include "base/proc.h"
+#include "sources/procfs/connector.h"
+#include "trace/track.h"
+
+#define NO_STATUS (-1)
+#define SETTLE_NS (100 * KYMO_MILLISECOND)
+/* Roughly what the catalog keeps for a process while a block refers to it, besides arguments. */
+#define ENTRY_BYTES 512
+
+struct life {
+    struct kymo_thread *main; /* a reference */
+    uint64_t track_uuid;      /* of the process */
+    uint64_t begin_ns, end_ns;
+    int wait_status;
+    uid_t user;
+    char name[KYMO_TASK_NAME_SIZE];
+};
+
+struct lives_block {
+    struct kymo_block block;
+    size_t count;
+    struct life lives[];
+};
+
+static uint64_t encode_begin(const struct life *life, struct kymo_encoding *encoding)
+{
+    uint64_t uuid = kymo_writer_new_uuid(encoding->writer);
+    kymo_track_describe(encoding->writer, uuid, life->track_uuid, "life");
+    struct kymo_annotation began = { "kymo.began_ns", .number = (int64_t)life->begin_ns };
+    struct kymo_track_event event = {
+        PB_TYPE_BEGIN,
+        uuid,
+        KYMO_MAX(life->begin_ns, encoding->from_ns),
+        *life->name ? life->name : "process",
+        "kymo.process",
+        .annotations = &began,
+        .annotation_count = life->begin_ns < encoding->from_ns,
+    };
+    kymo_track_write(encoding->writer, &event);
+    return uuid;
+}
+
+static void encode_end(const struct life *life, uint64_t uuid, struct kymo_writer *writer)
+{
+    struct kymo_annotation status = { "exit_code", .number = WEXITSTATUS(life->wait_status) };
+    if (WIFSIGNALED(life->wait_status))
+        status = (struct kymo_annotation){ "signal", .number = WTERMSIG(life->wait_status) };
+    struct kymo_track_event event = { PB_TYPE_END, uuid, life->end_ns, .annotations = &status,
+                                      .annotation_count = life->wait_status != NO_STATUS };
+    kymo_track_write(writer, &event);
+}
+
+static void encode(KYMO_UNUSED void *state, const struct kymo_block *block,
+                   struct kymo_encoding *encoding)
+{
+    const struct lives_block *all = (const struct lives_block *)block;
+    for (const struct life *life = all->lives; life < all->lives + all->count; life++) {
+        if (life->end_ns && life->end_ns < encoding->from_ns)
+            continue;
+        uint64_t uuid = encode_begin(life, encoding);
+        if (life->end_ns)
+            encode_end(life, uuid, encoding->writer);
+    }
+}
+
+static void release(struct kymo_block *block)
+{
+    struct lives_block *all = (struct lives_block *)block;
+    for (size_t i = 0; i < all->count; i++)
+        kymo_thread_unref(all->lives[i].main);
+}
+
+static const struct kymo_block_type block_type = { .encode = encode, .release = release };
+
+void kymo_lives_deinit(struct kymo_lives *lives)
+{
+    KYMO_MAP_FOREACH(slot, &lives->open) {
+        KYMO_AUTO_FREE struct life *life = slot->pointer;
+        kymo_thread_unref(life->main);
+    }
+    kymo_map_deinit(&lives->open);
+}
+
+static struct life *follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns)
+{
+    struct kymo_catalog *catalog = kymo_recorder_catalog(lives->source->recorder);
+    struct kymo_thread *main = kymo_catalog_thread(catalog, pid, pid, time_ns);
+    const struct kymo_process *process = main ? kymo_thread_process(main) : NULL;
+    if (!process || !process->in_target)
+        return NULL;
+    struct life *life = kymo_map_get(&lives->open, process->track_uuid);
+    /* A late report must not bring back a life that has been published. */
+    uint64_t end_ns = kymo_process_end_ns(process);
+    if (life || (end_ns && end_ns < lives->published_ns))
+        return life;
+
+    life = malloc(sizeof(*life));
+    if (!life || !kymo_map_put(&lives->open, process->track_uuid, life)) {
+        free(life);
+        kymo_source_lose(lives->source, 1);
+        return NULL;
+    }
+    *life = (struct life){ kymo_thread_ref(main), process->track_uuid, process->start_ns,
+                           .wait_status = NO_STATUS };
+    return life;
+}
+
+void kymo_lives_follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns, uint64_t begin_ns)
+{
+    struct life *life = follow(lives, pid, time_ns);
+    if (life && begin_ns)
+        life->begin_ns = begin_ns;
+}
+
+static void fire_crash(struct kymo_lives *lives, const struct life *life, uint64_t time_ns)
+{
+    char detail[128];
+    snprintf(detail, sizeof(detail), "%s (pid %d) died of SIG%s", kymo_thread_name(life->main),
+             life->main->pid, sigabbrev_np(WTERMSIG(life->wait_status)));
+    struct kymo_trigger trigger = {
+        .rule = lives->crash,
+        .time_ns = time_ns,
+        .user = kymo_thread_process(life->main)->user,
+        .pid = life->main->pid,
+        .detail = detail,
+    };
+    kymo_recorder_fire(lives->source->recorder, &trigger);
+}
+
+void kymo_lives_note_status(struct kymo_lives *lives, pid_t pid, pid_t tid, int wait_status,
+                            uint64_t time_ns)
+{
+    /* When a process is killed or calls exit(), each of its threads has the same status. */
+    struct life *life = pid == tid || wait_status ? follow(lives, pid, time_ns) : NULL;
+    if (!life || (life->wait_status != NO_STATUS && kymo_is_crash(life->wait_status)))
+        return;
+    if (wait_status || life->wait_status == NO_STATUS)
+        life->wait_status = wait_status;
+    if (lives->crash && kymo_is_crash(wait_status))
+        fire_crash(lives, life, time_ns);
+}
+
+struct flushing {
+    struct kymo_lives *lives;
+    uint64_t until_ns; /* the lives that ended before this are over */
+    KYMO_ARRAY(struct life) due;
+};
+
+static void add_due(struct flushing *flushing, struct life *life)
+{
+    const struct kymo_process *process = kymo_thread_process(life->main);
+    uint64_t end_ns = kymo_process_end_ns(process);
+    life->end_ns = end_ns ? KYMO_MAX(end_ns, life->begin_ns) : 0;
+    life->user = process->user;
+    snprintf(life->name, sizeof(life->name), "%s", kymo_thread_name(life->main));
+    if (KYMO_ARRAY_PUSH(&flushing->due, *life))
+        kymo_thread_ref(life->main);
+    else
+        kymo_source_lose(flushing->lives->source, 1);
+}
+
+static bool take_if_over(struct kymo_map_entry *slot, void *context)
+{
+    struct flushing *flushing = context;
+    struct life *life = slot->pointer;
+    uint64_t end_ns = kymo_process_end_ns(kymo_thread_process(life->main));
+    if (!end_ns || end_ns >= flushing->until_ns)
+        return false;
+    add_due(flushing, life);
+    kymo_thread_unref(life->main);
+    free(life);
+    return true;
+}
+
+static int compare_lives(const void *left, const void *right)
+{
+    const struct life *a = left, *b = right;
+    return a->user != b->user ? KYMO_COMPARE(a->user, b->user)
+                              : KYMO_COMPARE(a->begin_ns, b->begin_ns);
+}
+
+/* Takes the references. */
+static void publish(struct kymo_source *source, const struct life *due, size_t count,
+                    bool snapshot_only)
+{
+    size_t size = sizeof(struct lives_block) + count * sizeof(*due);
+    struct lives_block *all = kymo_block_create(&block_type, size);
+    if (!all) {
+        for (size_t i = 0; i < count; i++)
+            kymo_thread_unref(due[i].main);
+        kymo_source_lose(source, count);
+        return;
+    }
+    all->count = all->block.events = count;
+    memcpy(all->lives, due, count * sizeof(*due));
+    all->block.bytes = size;
+    all->block.user = due->user;
+    all->block.snapshot_only = snapshot_only;
+    all->block.first_ns = all->block.last_ns = kymo_clock_now();
+    for (size_t i = 0; i < count; i++) {
+        size_t command_size;
+        kymo_process_command(kymo_thread_process(due[i].main), &command_size);
+        all->block.bytes += ENTRY_BYTES + command_size;
+    }
+    kymo_source_publish(source, &all->block);
+}
+
+/* Each user gets a block, so that one's fork storm evicts nothing of another. */
+static void publish_due(struct flushing *flushing, bool snapshot_only)
+{
+    struct life *due = flushing->due.items;
+    size_t count = flushing->due.count;
+    if (count)
+        qsort(due, count, sizeof(*due), compare_lives);
+    for (size_t first = 0, next; first < count; first = next) {
+        for (next = first + 1; next < count && due[next].user == due[first].user;)
+            next++;
+        publish(flushing->lives->source, due + first, next - first, snapshot_only);
+    }
+    flushing->due.count = 0;
+}
+
+void kymo_lives_flush(struct kymo_lives *lives, enum kymo_flush flush)
+{
+    /* For a moment after a life ends, other reports of it may come. */
+    uint64_t until_ns = kymo_clock_before(kymo_clock_now(), SETTLE_NS);
+    struct flushing flushing = { lives, flush == KYMO_FLUSH_FINAL ? UINT64_MAX : until_ns, { 0 } };
+    kymo_map_remove_if(&lives->open, take_if_over, &flushing);
+    publish_due(&flushing, false);
+    lives->published_ns = until_ns;
+
+    if (flush >= KYMO_FLUSH_SNAPSHOT) {
+        KYMO_MAP_FOREACH(slot, &lives->open)
+            add_due(&flushing, slot->pointer);
+        publish_due(&flushing, true);
+    }
+    free(flushing.due.items);
+}

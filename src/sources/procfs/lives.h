@@ -1,0 +1,31 @@
+/*
+ * The lives of the target's processes: a slice for each, and the `crash` trigger.
+ *
+ * Ownership: the source is borrowed. Threads: the loop thread.
+ */
+#pragma once
+
+#include "base/map.h"
+#include "recorder/catalog.h"
+#include "recorder/source.h"
+
+struct kymo_lives {
+    struct kymo_source *source;
+    const struct kymo_rule *crash; /* or NULL */
+
+    /* Private. */
+    struct kymo_map open; /* by track uuid */
+    uint64_t published_ns;
+};
+
+void kymo_lives_deinit(struct kymo_lives *lives);
+
+/* Follows a process if it is in the target. A `begin_ns` other than 0 replaces its start. */
+void kymo_lives_follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns, uint64_t begin_ns);
+
+/* One of the process's threads has exited with this status. */
+void kymo_lives_note_status(struct kymo_lives *lives, pid_t pid, pid_t tid, int wait_status,
+                            uint64_t time_ns);
+
+/* Publishes the lives that have ended and, where a trace ends, those that have not. */
+void kymo_lives_flush(struct kymo_lives *lives, enum kymo_flush flush);
