@@ -52,7 +52,7 @@ def bench_symbols() -> Iterator[Row]:
     listed = run(need_program("nm"), "-D", compiler).stdout.splitlines()
     address = next(line for line in listed if " T " in line).split()[0]
     times = interleave(7, {
-        "kymo": partial(first_name_ms, compiler, address),
+        "kymo": lambda: first_name_ms(compiler, address),
         "addr2line": lambda: 1e3 * run("addr2line", "-fC", "-e", compiler, address).wall_s,
     })
     yield Row("First name in cc1plus", median(times["kymo"]), "ms",
@@ -65,7 +65,7 @@ def bench_kallsyms() -> Iterator[Row]:
     if int(address, 16) == 0:
         raise Unavailable("kernel addresses are hidden; run as root")
     times = interleave(7, {
-        "kymo": partial(first_name_ms, "kernel", address),
+        "kymo": lambda: first_name_ms("kernel", address),
         "wc": lambda: 1e3 * run("wc", "-l", "/proc/kallsyms").wall_s,
     })
     yield Row("First name in the kernel", median(times["kymo"]), "ms",

@@ -29,21 +29,25 @@ struct kymo_rule_table {
 
 static const struct kymo_rule no_rule = { .kind = KYMO_RULE_NONE };
 
-/* Returns how much libdw will read. */
+/* Returns how much libdw will read, or 0 if there is no .eh_frame. */
 static unsigned __int128 scan_sections(struct kymo_rule_table *rules)
 {
     unsigned __int128 bytes = 0;
+    bool found = false;
     GElf_Shdr header;
     const char *name;
     for (Elf_Scn *at = NULL; (at = kymo_elf_next_section(rules->elf, at, &header, &name));) {
         if (strncmp(name, ".eh_frame", strlen(".eh_frame")) == 0)
             bytes += header.sh_size;
+        found |= strcmp(name, ".eh_frame") == 0;
         rules->has_index |= strcmp(name, ".eh_frame_hdr") == 0;
         if (kymo_elf_is_plt(name) && rules->plt_count < MAX_PLT_SECTIONS)
             rules->plts[rules->plt_count++] = (struct range){ header.sh_addr, header.sh_size };
     }
-    /* With no section to tell, it goes by the program headers and reads to the end of the file. */
-    return bytes ? bytes : (uint64_t)rules->image->info.st_size;
+    /* With no sections at all, it goes by the program headers, and reads the file up to twice. */
+    if (!elf_nextscn(rules->elf, NULL))
+        return (unsigned __int128)rules->image->info.st_size * 2;
+    return found ? bytes : 0;
 }
 
 /* libdw would read and inflate every debug section, so the others are hidden from it. */
@@ -83,7 +87,7 @@ static void load_rules(struct kymo_table *table, struct kymo_image *image)
     rules->image = image;
     rules->elf = kymo_elf_open(fd);
     unsigned __int128 bytes = scan_sections(rules);
-    if (bytes <= KYMO_ELF_MAX_TABLE)
+    if (bytes && bytes <= KYMO_ELF_MAX_TABLE)
         rules->cfi = dwarf_getcfi_elf(rules->elf);
     rules->cfi_bytes = rules->cfi ? (size_t)bytes : 0;
     load_debug_frame(rules);

@@ -2,6 +2,8 @@
 
 #include <ctype.h>
 
+#include "image/kernel_namer.h"
+
 /* How many symbols that start before an address are tried for one that covers it. */
 #define MAX_NESTING 64
 #define RADIX_BITS 11
@@ -148,8 +150,10 @@ uint64_t kymo_parse_hex(const char **text)
 
 static void load_symbols(struct kymo_table *table, struct kymo_image *image)
 {
+    struct kymo_symbols *symbols = (struct kymo_symbols *)table;
+    symbols->namer = image->binary.kind == KYMO_BINARY_KERNEL ? kymo_kernel_namer_open() : -1;
     if (image->binary.kind == KYMO_BINARY_FILE)
-        kymo_symbols_load_elf((struct kymo_symbols *)table, image);
+        kymo_symbols_load_elf(symbols, image);
 }
 
 static size_t symbols_bytes(const struct kymo_table *table)
@@ -161,6 +165,7 @@ static size_t symbols_bytes(const struct kymo_table *table)
 static void deinit_symbols(struct kymo_table *table)
 {
     struct kymo_symbols *symbols = (struct kymo_symbols *)table;
+    kymo_close_fd(&symbols->namer);
     free(symbols->entries.items);
     kymo_buffer_deinit(&symbols->names);
 }

@@ -24,6 +24,7 @@ struct kymo_symbols {
     struct kymo_buffer names;
     bool newest_wins;             /* over symbols that overlap it; else the innermost does */
     uint64_t read_bytes, read_ns; /* of a source that grows */
+    int namer;                    /* the kernel's (kernel_namer.h), or -1 */
 };
 
 void kymo_symbols_reset(struct kymo_symbols *symbols);

@@ -1,7 +1,8 @@
-/* The running kernel's symbols, from /proc/kallsyms. */
+/* The running kernel's symbols: one at a time where BPF allows, else all of /proc/kallsyms. */
 #include <fcntl.h>
 
 #include "base/clock.h"
+#include "image/kernel_namer.h"
 #include "image/symbols.h"
 
 /* kallsyms gives no sizes. Code further than this from a symbol is of something that came later. */
@@ -30,8 +31,29 @@ void kymo_symbols_load_kallsyms(struct kymo_symbols *symbols, int fd)
     kymo_symbols_sort(symbols);
 }
 
+/* Leaves the table with the one symbol at `address`, if there is one. */
+static bool ask_kernel(struct kymo_symbols *symbols, uint64_t address)
+{
+    struct kymo_kernel_name name = { .address = address };
+    if (symbols->namer < 0 || !kymo_kernel_namer_run(symbols->namer, &name))
+        return false;
+    kymo_symbols_reset(symbols);
+    if (strncmp(name.text, "0x", 2) == 0)
+        return true;
+
+    /* A very long name has lost its offset. */
+    const char *plus = strchrnul(name.text, '+'), *digits = plus + (*plus != '\0');
+    uint64_t offset = kymo_parse_hex(&digits);
+    kymo_symbols_add(symbols, (struct kymo_symbol){ address - offset, offset + 1, false, 0 },
+                     name.text, (size_t)(plus - name.text));
+    kymo_symbols_sort(symbols);
+    return true;
+}
+
 void kymo_symbols_update_kernel(struct kymo_symbols *symbols, uint64_t address)
 {
+    if (ask_kernel(symbols, address))
+        return;
     if (symbols->read_ns && (kymo_symbols_find(symbols, address) ||
                              kymo_clock_now() - symbols->read_ns < REREAD_AFTER_NS))
         return;

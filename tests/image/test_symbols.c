@@ -1,5 +1,6 @@
 #include <dlfcn.h>
 
+#include "image/kernel_namer.h"
 #include "image/symbols.h"
 #include "tracee.h"
 
@@ -170,6 +171,30 @@ TEST(the_running_kernel_has_names)
     }
 }
 
+TEST(asking_the_kernel_agrees_with_kallsyms)
+{
+    struct kymo_symbols listed = { .namer = kymo_kernel_namer_open() };
+    skip_unless(listed.namer >= 0, "the right to load BPF programs");
+    kymo_close_fd(&listed.namer);
+    kymo_symbols_update_kernel(&listed, 0);
+    assert_true(listed.entries.count > 10000);
+
+    /* The lowest addresses are the kernel's own text, which stays. Aliases may differ. */
+    for (size_t i = 1; i < 10000; i += 7) {
+        const struct kymo_symbol *symbol = &listed.entries.items[i];
+        uint64_t start = 0;
+        assert_true(kymo_binary_symbol(kymo_binary_kernel(cache), symbol->start, &scratch, &start));
+        assert_int_equal(start, symbol->start);
+        if (symbol[-1].start != start && symbol[1].start != start)
+            assert_string_equal(kymo_buffer_text(&scratch),
+                                (char *)listed.names.data + symbol->name);
+    }
+    assert_string_equal(name_at(kymo_binary_kernel(cache), 0x400000), "");
+    assert_in_range(kymo_image_cache_usage(cache).bytes, 1, 8 * KYMO_KIB);
+    free(listed.entries.items);
+    kymo_buffer_deinit(&listed.names);
+}
+
 TEST(names_are_demangled)
 {
     static const struct {
@@ -258,6 +283,7 @@ int main(void)
         CACHE_TEST(the_vdso_has_names),
         CACHE_TEST(kallsyms_is_parsed),
         CACHE_TEST(the_running_kernel_has_names),
+        CACHE_TEST(asking_the_kernel_agrees_with_kallsyms),
         CACHE_TEST(names_are_demangled),
         CACHE_TEST(a_name_that_doubles_at_each_level_is_cut_short),
         CACHE_TEST(a_malformed_file_does_no_harm),

@@ -116,6 +116,21 @@ TEST(a_stripped_program_keeps_its_frames_and_build_id)
     tracee_end(&tracee);
 }
 
+TEST(a_program_with_no_section_table_is_unwound)
+{
+    assert_ok(kymo_file_read(AT_FDCWD, PROGRAM("pie"), KYMO_MIB, &scratch));
+    Elf64_Ehdr *header = (Elf64_Ehdr *)scratch.data;
+    header->e_shoff = header->e_shnum = header->e_shstrndx = 0;
+    write_file("p", 0, scratch.data, scratch.size);
+
+    tracee_start(&tracee, (const char *[]){ "./p", "3", NULL });
+    tracee_sample(&tracee);
+    const char *stack = stack_text(tracee.space, &tracee.sample);
+    assert_has(stack, "raise ? ? ? ? ");
+    assert_has(stack, " __libc_start_main ? COMPLETE");
+    tracee_end(&tracee);
+}
+
 static const char *deep_stack(const char *program, const char *depth, bool with_chain)
 {
     tracee_start(&tracee, (const char *[]){ program, depth, NULL });
@@ -258,6 +273,7 @@ int main(void)
         CACHE_TEST(with_debug_frame_alone),
         CACHE_TEST(frame_pointers_serve_where_there_is_no_cfi),
         CACHE_TEST(a_stripped_program_keeps_its_frames_and_build_id),
+        CACHE_TEST(a_program_with_no_section_table_is_unwound),
         CACHE_TEST(a_deep_stack_is_finished_from_the_call_chain),
         CACHE_TEST(a_deep_stack_is_otherwise_marked_as_cut),
         CACHE_TEST(the_room_for_frames_is_respected),

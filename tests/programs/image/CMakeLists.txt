@@ -2,8 +2,11 @@
 function(image_calls name)
     cmake_parse_arguments(arg "" "" "SOURCES;COMPILE;LINK;LIBRARIES" ${ARGN})
     add_executable(image-${name} calls.c ${arg_SOURCES})
-    kymo_make_plain(image-${name} ${arg_LIBRARIES})
-    target_compile_options(image-${name} PRIVATE -O2 -fomit-frame-pointer ${arg_COMPILE})
+    kymo_make_plain(image-${name})
+    target_link_libraries(image-${name} PRIVATE ${arg_LIBRARIES})
+    # As one group, or CMake drops an option that a sanitizer build has already given.
+    string(JOIN " " options -O2 -fomit-frame-pointer ${arg_COMPILE})
+    target_compile_options(image-${name} PRIVATE "SHELL:${options}")
     target_link_options(image-${name} PRIVATE -Wl,--build-id ${arg_LINK})
 endfunction()
 
