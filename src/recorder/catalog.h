@@ -108,6 +108,9 @@ void kymo_thread_unref(struct kymo_thread *thread);
 struct kymo_process *kymo_thread_process(struct kymo_thread *thread);
 const char *kymo_thread_name(const struct kymo_thread *thread);
 
+/* On the loop thread: the latest name of a process's main thread, borrowed. */
+const char *kymo_process_name(const struct kymo_process *process);
+
 /* On the loop thread: the NUL-separated arguments, borrowed; NULL if they are not kept. */
 const char *kymo_process_command(const struct kymo_process *process, size_t *size);
 

@@ -282,6 +282,11 @@ const char *kymo_thread_name(const struct kymo_thread *thread)
     return *task->name ? task->name : task->group->main->name;
 }
 
+const char *kymo_process_name(const struct kymo_process *process)
+{
+    return program_of(process)->group->main->name;
+}
+
 const char *kymo_process_command(const struct kymo_process *process, size_t *size)
 {
     const struct group *group = program_of(process)->group;
