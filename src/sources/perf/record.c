@@ -12,7 +12,6 @@
 
 /* Newer than the oldest headers that kymo builds with. */
 enum {
-    FORMAT_LOST = 1 << 4,
     BRANCH_COUNTERS = 1 << 19,
     MISC_MMAP_BUILD_ID = 1 << 14,
     FIRST_TOOL_RECORD = 64, /* perf's own records in a file, which have no trailer */
@@ -59,7 +58,7 @@ static void skip_counts(struct kymo_cursor *in, uint64_t format)
     words(in,
           count_bits(format & (PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING)),
           1);
-    words(in, count, 1 + count_bits(format & (PERF_FORMAT_ID | FORMAT_LOST)));
+    words(in, count, 1 + count_bits(format & (PERF_FORMAT_ID | KYMO_PERF_FORMAT_LOST)));
 }
 
 static void skip_branches(struct kymo_cursor *in, uint64_t branch_type)

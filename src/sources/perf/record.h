@@ -11,6 +11,9 @@
 
 #include "base/cursor.h"
 
+/* PERF_FORMAT_LOST, which headers before Linux 6.0 lack. */
+#define KYMO_PERF_FORMAT_LOST (1U << 4)
+
 struct kymo_perf_sample {
     uint64_t ip, period;
     /* Words of 8 bytes, innermost frame first, with PERF_CONTEXT_ markers among them. */

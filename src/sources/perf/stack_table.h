@@ -14,6 +14,10 @@
 /* The most frames in a stack. */
 #define KYMO_STACK_MAX_DEPTH 1024
 
+/* The names of the extra root frame of a stack that is not complete. */
+#define KYMO_STACK_CUT_NAME "[cut]"
+#define KYMO_STACK_BROKEN_NAME "[unwind failed]"
+
 /* A binary, copied so that the image cache may let go of it. */
 struct kymo_stack_module {
     uint32_t id; /* ids count from 1, for each kind of thing in each table */
@@ -31,7 +35,7 @@ struct kymo_stack_frame {
 
 struct kymo_stack {
     uint32_t id, depth;
-    /* Outermost first. A stack that is not complete starts with "[cut]" or "[unwind failed]". */
+    /* Outermost first. */
     const struct kymo_stack_frame *frames[];
 };
 

@@ -23,7 +23,7 @@ void kymo_tracker_drain(struct kymo_tracker *tracker, struct kymo_drain *drain);
 /* Call it after taking the drained stacks, and before unwinding them. */
 void kymo_tracker_reduce(struct kymo_tracker *tracker, enum kymo_flush flush);
 
-/* Destroy stack tables' users first: the last source to leave takes the image cache with it. */
+/* The last source to leave takes the image cache with it. Stack tables do not need that. */
 void kymo_tracker_destroy(struct kymo_tracker *tracker, struct kymo_source *source);
 
 /*

@@ -1,0 +1,300 @@
+#include "sources/perf/stacks.h"
+
+#include <inttypes.h>
+
+#include "recorder/catalog.h"
+#include "sources/perf/advice.h"
+#include "sources/perf/feed.h"
+#include "sources/perf/output.h"
+#include "sources/perf/samples.h"
+#include "sources/perf/tracker.h"
+
+/* Not round numbers, so that sampling does not fall into step with periodic work. */
+#define RECORD_FREQUENCY 999
+#define WATCH_FREQUENCY 49
+
+#define RECORD_TABLE_LIMIT (64 * KYMO_MIB)
+#define WATCH_TABLE_LIMIT (4 * KYMO_MIB)
+
+/* A ring holds this long a run of samples at first, within a budget for all CPUs. */
+#define RING_SPAN_MS 64
+#define RING_LEAST_SAMPLES 8
+#define RING_BUDGET (64 * KYMO_MIB)
+#define RING_GROWTH 8
+#define SAMPLE_OVERHEAD ((size_t)1024)
+
+struct pause {
+    uint64_t from_ns, to_ns;
+};
+
+struct stacks {
+    struct kymo_source source;
+    struct kymo_perf_events events;
+    struct kymo_tracker *tracker;
+    struct kymo_perf_feed *feed;
+    struct kymo_samples *samples;
+    struct kymo_advice advice;
+    /* A request to pause arrives after its time, so the samples in between are left out here. */
+    KYMO_ARRAY(struct pause) pauses;
+    bool event_was_chosen;
+    uint64_t lost;
+};
+
+static struct stacks *stacks_of(struct kymo_source *source)
+{
+    return KYMO_CONTAINER_OF(source, struct stacks, source);
+}
+
+struct kymo_stacks_sizes kymo_stacks_plan(uint64_t frequency, size_t stack_size, size_t cpus,
+                                          size_t allowance)
+{
+    /* A sample takes its whole stack size of the ring, however little of it the stack fills. */
+    size_t sample = (stack_size ? stack_size : KYMO_STACKS_MAX_COPY) + SAMPLE_OVERHEAD;
+    size_t wanted = KYMO_MIN(frequency * sample * RING_SPAN_MS / 1000, RING_BUDGET / cpus);
+    wanted = KYMO_MAX(wanted, RING_LEAST_SAMPLES * sample);
+    struct kymo_stacks_sizes sizes = { .ring =
+                                           kymo_perf_output_size(KYMO_MIN(wanted, allowance / 2)) };
+    sizes.ring_limit = RING_GROWTH * kymo_perf_output_size(wanted);
+    sizes.stack = stack_size ? stack_size : sizes.ring / RING_LEAST_SAMPLES;
+    sizes.stack = KYMO_MIN((sizes.stack + 7) / 8 * 8, KYMO_STACKS_MAX_COPY);
+    return sizes;
+}
+
+static struct kymo_error *start(struct kymo_source *source)
+{
+    struct stacks *stacks = stacks_of(source);
+    struct kymo_error *err = kymo_tracker_start(stacks->tracker, source);
+    return err ? err : kymo_perf_feed_start(stacks->feed, source);
+}
+
+static void drain(struct kymo_source *source, struct kymo_drain *call)
+{
+    struct stacks *stacks = stacks_of(source);
+    kymo_tracker_drain(stacks->tracker, call);
+    kymo_perf_feed_drain(stacks->feed, call);
+}
+
+static bool is_paused(const struct stacks *stacks, uint64_t time_ns)
+{
+    for (size_t i = stacks->pauses.count; i-- > 0 && stacks->pauses.items[i].to_ns > time_ns;)
+        if (stacks->pauses.items[i].from_ns <= time_ns)
+            return true;
+    return false;
+}
+
+static void add_sample(struct stacks *stacks, const struct kymo_perf_record *record)
+{
+    /* Idle, outside kymo's pid namespace, or in the last instructions of a reaped task. */
+    if (record->pid <= 0 || record->tid <= 0 || is_paused(stacks, record->time_ns))
+        return;
+    struct kymo_thread *thread = kymo_catalog_thread(kymo_recorder_catalog(stacks->source.recorder),
+                                                     record->pid, record->tid, record->time_ns);
+    struct kymo_space *space = kymo_tracker_space(stacks->tracker, record->pid, record->time_ns);
+    const struct kymo_stack *stack =
+        thread ? kymo_samples_add(stacks->samples, record, space, kymo_thread_process(thread)->user)
+               : NULL;
+    if (stack)
+        kymo_advice_observe(&stacks->advice, stack);
+    else
+        stacks->lost++;
+}
+
+static void visit(void *context, const struct kymo_perf_record *record)
+{
+    struct stacks *stacks = context;
+    if (record->type == PERF_RECORD_SAMPLE)
+        add_sample(stacks, record);
+    else if (record->type == PERF_RECORD_LOST || record->type == PERF_RECORD_LOST_SAMPLES)
+        stacks->lost += record->lost;
+    else if (record->type == PERF_RECORD_THROTTLE)
+        kymo_recorder_note(stacks->source.recorder,
+                           "the kernel throttled sampling, so some CPU time has no samples; lower "
+                           "-F, or raise kernel.perf_event_max_sample_rate");
+}
+
+static void publish(void *source, struct kymo_block *block)
+{
+    kymo_source_publish(source, block);
+}
+
+static void forget_pauses(struct stacks *stacks, uint64_t before_ns)
+{
+    size_t kept = 0;
+    KYMO_ARRAY_FOREACH(pause, &stacks->pauses)
+        if (pause->to_ns > before_ns)
+            stacks->pauses.items[kept++] = *pause;
+    stacks->pauses.count = kept;
+}
+
+static void conclude(struct stacks *stacks)
+{
+    const struct kymo_perf_event *event = &stacks->events.items[0];
+    struct kymo_recorder *recorder = stacks->source.recorder;
+    kymo_advice_give(&stacks->advice, recorder,
+                     event->attr.sample_stack_user < KYMO_STACKS_MAX_COPY);
+    if (stacks->advice.stacks)
+        return;
+    if (stacks->pauses.count && stacks->pauses.items[0].from_ns == 0)
+        kymo_recorder_note(recorder, "sampling was never resumed; call kymo_resume() in the "
+                                     "program, or send kymo SIGUSR1");
+    else if (stacks->event_was_chosen)
+        kymo_recorder_note(recorder,
+                           "%s gave no samples: it happened too rarely, or this machine cannot "
+                           "sample it; cpu-clock works everywhere",
+                           event->name);
+}
+
+static void reduce(struct kymo_source *source, enum kymo_flush flush)
+{
+    struct stacks *stacks = stacks_of(source);
+    uint64_t complete_ns = kymo_perf_feed_claim(stacks->feed);
+    kymo_tracker_reduce(stacks->tracker, flush);
+    kymo_perf_feed_reduce(stacks->feed, flush, visit, stacks);
+    forget_pauses(stacks, complete_ns);
+    if (!flush)
+        return;
+    stacks->lost += kymo_samples_flush(stacks->samples, publish, source);
+    kymo_source_lose(source, stacks->lost);
+    stacks->lost = 0;
+    if (flush == KYMO_FLUSH_FINAL)
+        conclude(stacks);
+}
+
+static void set_paused(struct kymo_source *source, bool paused, uint64_t time_ns)
+{
+    struct stacks *stacks = stacks_of(source);
+    struct kymo_monitor *monitor = kymo_perf_feed_monitor(stacks->feed);
+    if (paused != kymo_monitor_family(monitor)->enabled)
+        return;
+    kymo_monitor_set_enabled(monitor, !paused);
+    if (paused)
+        (void)KYMO_ARRAY_PUSH(&stacks->pauses, (struct pause){ time_ns, UINT64_MAX });
+    else if (stacks->pauses.count)
+        stacks->pauses.items[stacks->pauses.count - 1].to_ns = time_ns;
+}
+
+static void stop(struct kymo_source *source)
+{
+    kymo_monitor_close(kymo_perf_feed_monitor(stacks_of(source)->feed));
+}
+
+static void destroy(struct kymo_source *source)
+{
+    struct stacks *stacks = stacks_of(source);
+    kymo_perf_feed_destroy(stacks->feed);
+    kymo_samples_destroy(stacks->samples);
+    kymo_tracker_destroy(stacks->tracker, source);
+    free(stacks->events.items);
+    free(stacks->pauses.items);
+    free(stacks);
+}
+
+static const struct kymo_source_type stacks_type = {
+    .name = "stacks",
+    .start = start,
+    .drain = drain,
+    .reduce = reduce,
+    .pause = set_paused,
+    .stop = stop,
+    .destroy = destroy,
+};
+
+static uint64_t highest_frequency(void)
+{
+    return (uint64_t)kymo_perf_setting("max_sample_rate", INT32_MAX);
+}
+
+struct kymo_error *kymo_stacks_check_frequency(uint64_t frequency)
+{
+    if (frequency <= highest_frequency())
+        return NULL;
+    return kymo_error_format(KYMO_ERROR_LIMIT,
+                             "this kernel allows %" PRIu64 " samples a second; ask for fewer, or "
+                             "raise kernel.perf_event_max_sample_rate",
+                             highest_frequency());
+}
+
+static void configure_event(struct kymo_perf_event *event, uint64_t frequency, uint64_t period,
+                            size_t stack_size)
+{
+    struct perf_event_attr *attr = &event->attr;
+    attr->freq = !period;
+    attr->sample_period = period ? period : frequency;
+    attr->sample_type =
+        PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
+    attr->sample_regs_user = KYMO_PERF_REGISTERS;
+    attr->sample_stack_user = (uint32_t)stack_size;
+    attr->exclude_idle = kymo_perf_event_is_clock(event);
+}
+
+static struct kymo_error *open_feed(struct stacks *stacks, struct kymo_recorder *recorder,
+                                    const struct kymo_stacks_options *options)
+{
+    uint64_t usual = kymo_recorder_is_watching(recorder) ? WATCH_FREQUENCY : RECORD_FREQUENCY;
+    uint64_t frequency =
+        options->frequency ? options->frequency : KYMO_MIN(usual, highest_frequency());
+    struct kymo_error *err = kymo_stacks_check_frequency(options->frequency);
+    if (!err)
+        err = kymo_perf_events_parse(options->event ? options->event : "cpu-clock", KYMO_PMU_FOLDER,
+                                     &stacks->events);
+    if (err)
+        return err;
+
+    struct kymo_stacks_sizes sizes =
+        kymo_stacks_plan(frequency, options->stack_size, (size_t)sysconf(_SC_NPROCESSORS_CONF),
+                         kymo_perf_output_allowance());
+    struct kymo_perf_feed_config config = {
+        .target = kymo_recorder_target(recorder),
+        .events = stacks->events.items,
+        .event_count = stacks->events.count,
+        .paused = options->paused,
+        .ring_size = sizes.ring,
+        .ring_limit = sizes.ring_limit,
+    };
+    KYMO_ARRAY_FOREACH(event, &stacks->events) {
+        /* Each hit of a tracepoint is a sample, unless the user asks for fewer. */
+        bool every_hit = event->attr.type == PERF_TYPE_TRACEPOINT && !options->frequency;
+        configure_event(event, frequency, KYMO_MAX(options->period, every_hit), sizes.stack);
+        if ((err = kymo_perf_event_check(event, config.target->kind)))
+            return err;
+    }
+    return kymo_perf_feed_create(&config, &stacks->feed);
+}
+
+static struct kymo_error *stacks_init(struct stacks *stacks, struct kymo_recorder *recorder,
+                                      const struct kymo_stacks_options *options)
+{
+    stacks->source.type = &stacks_type;
+    stacks->event_was_chosen = options->event;
+    struct kymo_error *err = open_feed(stacks, recorder, options);
+    if (!err)
+        err = kymo_tracker_create(recorder, &stacks->tracker);
+    if (err)
+        return err;
+    struct kymo_samples_config config = {
+        .event = &stacks->events.items[0],
+        .machine = KYMO_MACHINE_NATIVE,
+        .kernel = kymo_binary_kernel(kymo_tracker_cache(stacks->tracker)),
+        .table_limit = kymo_recorder_is_watching(recorder) ? WATCH_TABLE_LIMIT : RECORD_TABLE_LIMIT,
+    };
+    stacks->samples = kymo_samples_create(&config);
+    if (!stacks->samples ||
+        (options->paused && !KYMO_ARRAY_PUSH(&stacks->pauses, (struct pause){ 0, UINT64_MAX })))
+        return kymo_error_no_memory();
+    return NULL;
+}
+
+struct kymo_error *kymo_stacks_create(struct kymo_recorder *recorder,
+                                      const struct kymo_stacks_options *options,
+                                      struct kymo_source **out)
+{
+    struct stacks *stacks = calloc(1, sizeof(*stacks));
+    if (!stacks)
+        return kymo_error_no_memory();
+    struct kymo_error *err = stacks_init(stacks, recorder, options);
+    if (err)
+        destroy(&stacks->source);
+    else
+        *out = &stacks->source;
+    return err;
+}
