@@ -125,6 +125,10 @@ struct kymo_error *kymo_perf_event_check(struct kymo_perf_event *event, enum kym
     if (errnum == EACCES && !happens_only_in_kernel(&event->attr)) {
         event->attr.exclude_kernel = event->attr.exclude_hv = true;
         errnum = try_open(event, whole_cpus);
+        size_t length = strlen(event->name);
+        /* The clocks count time in the kernel all the same. */
+        if (!errnum && !kymo_perf_event_is_clock(event))
+            (void)snprintf(event->name + length, sizeof(event->name) - length, ":u");
     }
     return errnum ? explain(errnum, event, whole_cpus) : NULL;
 }

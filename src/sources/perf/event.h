@@ -35,7 +35,7 @@ bool kymo_perf_event_is_clock(const struct kymo_perf_event *event);
 
 /*
  * Checks that the event can be opened on this kind of target. Where the kernel is closed to this
- * user it sets exclude_kernel, unless that would leave nothing to count.
+ * user it sets exclude_kernel and adds ":u" to the name, unless that would leave nothing to count.
  */
 struct kymo_error *kymo_perf_event_check(struct kymo_perf_event *event, enum kymo_target_kind kind);
 

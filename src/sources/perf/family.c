@@ -133,6 +133,19 @@ void kymo_count_add(struct kymo_count *sum, const struct kymo_count *count)
     sum->lost += count->lost;
 }
 
+static uint64_t rise(uint64_t now, uint64_t before)
+{
+    return now > before ? now - before : 0;
+}
+
+struct kymo_count kymo_count_since(const struct kymo_count *now, const struct kymo_count *before)
+{
+    return (struct kymo_count){ rise(now->value, before->value),
+                                rise(now->enabled_ns, before->enabled_ns),
+                                rise(now->running_ns, before->running_ns),
+                                rise(now->lost, before->lost) };
+}
+
 uint64_t kymo_count_scaled(const struct kymo_count *count)
 {
     if (!count->running_ns || count->running_ns >= count->enabled_ns)

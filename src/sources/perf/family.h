@@ -76,5 +76,8 @@ void kymo_family_close(struct kymo_family *family);
 
 void kymo_count_add(struct kymo_count *sum, const struct kymo_count *count);
 
+/* What was counted between two reads. A read that races with an exit may seem to go back. */
+struct kymo_count kymo_count_since(const struct kymo_count *now, const struct kymo_count *before);
+
 /* The value, scaled up to the time enabled if the counter had to share its hardware. */
 uint64_t kymo_count_scaled(const struct kymo_count *count);

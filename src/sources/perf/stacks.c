@@ -6,7 +6,7 @@
 #include "sources/perf/advice.h"
 #include "sources/perf/feed.h"
 #include "sources/perf/output.h"
-#include "sources/perf/samples.h"
+#include "sources/perf/profile.h"
 #include "sources/perf/tracker.h"
 
 /* Not round numbers, so that sampling does not fall into step with periodic work. */
@@ -32,7 +32,7 @@ struct stacks {
     struct kymo_perf_events events;
     struct kymo_tracker *tracker;
     struct kymo_perf_feed *feed;
-    struct kymo_samples *samples;
+    struct kymo_profile *profile;
     struct kymo_advice advice;
     /* A request to pause arrives after its time, so the samples in between are left out here. */
     KYMO_ARRAY(struct pause) pauses;
@@ -91,7 +91,7 @@ static void add_sample(struct stacks *stacks, const struct kymo_perf_record *rec
                                                      record->pid, record->tid, record->time_ns);
     struct kymo_space *space = kymo_tracker_space(stacks->tracker, record->pid, record->time_ns);
     const struct kymo_stack *stack =
-        thread ? kymo_samples_add(stacks->samples, record, space, kymo_thread_process(thread)->user)
+        thread ? kymo_profile_add(stacks->profile, record, space, kymo_thread_process(thread)->user)
                : NULL;
     if (stack)
         kymo_advice_observe(&stacks->advice, stack);
@@ -153,7 +153,7 @@ static void reduce(struct kymo_source *source, enum kymo_flush flush)
     forget_pauses(stacks, complete_ns);
     if (!flush)
         return;
-    stacks->lost += kymo_samples_flush(stacks->samples, publish, source);
+    stacks->lost += kymo_profile_flush(stacks->profile, publish, source);
     kymo_source_lose(source, stacks->lost);
     stacks->lost = 0;
     if (flush == KYMO_FLUSH_FINAL)
@@ -182,7 +182,7 @@ static void destroy(struct kymo_source *source)
 {
     struct stacks *stacks = stacks_of(source);
     kymo_perf_feed_destroy(stacks->feed);
-    kymo_samples_destroy(stacks->samples);
+    kymo_profile_destroy(stacks->profile);
     kymo_tracker_destroy(stacks->tracker, source);
     free(stacks->events.items);
     free(stacks->pauses.items);
@@ -271,14 +271,14 @@ static struct kymo_error *stacks_init(struct stacks *stacks, struct kymo_recorde
         err = kymo_tracker_create(recorder, &stacks->tracker);
     if (err)
         return err;
-    struct kymo_samples_config config = {
+    struct kymo_profile_config config = {
         .event = &stacks->events.items[0],
         .machine = KYMO_MACHINE_NATIVE,
         .kernel = kymo_binary_kernel(kymo_tracker_cache(stacks->tracker)),
         .table_limit = kymo_recorder_is_watching(recorder) ? WATCH_TABLE_LIMIT : RECORD_TABLE_LIMIT,
     };
-    stacks->samples = kymo_samples_create(&config);
-    if (!stacks->samples ||
+    stacks->profile = kymo_profile_create(&config);
+    if (!stacks->profile ||
         (options->paused && !KYMO_ARRAY_PUSH(&stacks->pauses, (struct pause){ 0, UINT64_MAX })))
         return kymo_error_no_memory();
     return NULL;

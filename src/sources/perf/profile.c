@@ -1,4 +1,4 @@
-#include "sources/perf/samples.h"
+#include "sources/perf/profile.h"
 
 #include "sources/perf/stack_encoder.h"
 
@@ -37,7 +37,7 @@ struct lane {
     unsigned idle_flushes;
 };
 
-struct kymo_samples {
+struct kymo_profile {
     struct timebase timebase;
     uint64_t register_mask;
     enum kymo_machine machine;
@@ -103,20 +103,20 @@ static const struct kymo_block_type block_type = {
     .release = release,
 };
 
-struct kymo_samples *kymo_samples_create(const struct kymo_samples_config *config)
+struct kymo_profile *kymo_profile_create(const struct kymo_profile_config *config)
 {
-    struct kymo_samples *samples = calloc(1, sizeof(*samples));
-    if (!samples)
+    struct kymo_profile *profile = calloc(1, sizeof(*profile));
+    if (!profile)
         return NULL;
     const struct perf_event_attr *attr = &config->event->attr;
-    memcpy(samples->timebase.name, config->event->name, sizeof(samples->timebase.name));
-    samples->timebase.is_frequency = attr->freq;
-    samples->timebase.value = attr->sample_period;
-    samples->register_mask = attr->sample_regs_user;
-    samples->machine = config->machine;
-    samples->kernel = config->kernel;
-    samples->table_limit = config->table_limit;
-    return samples;
+    memcpy(profile->timebase.name, config->event->name, sizeof(profile->timebase.name));
+    profile->timebase.is_frequency = attr->freq;
+    profile->timebase.value = attr->sample_period;
+    profile->register_mask = attr->sample_regs_user;
+    profile->machine = config->machine;
+    profile->kernel = config->kernel;
+    profile->table_limit = config->table_limit;
+    return profile;
 }
 
 static void lane_destroy(struct lane *lane)
@@ -126,23 +126,23 @@ static void lane_destroy(struct lane *lane)
     free(lane);
 }
 
-void kymo_samples_destroy(struct kymo_samples *samples)
+void kymo_profile_destroy(struct kymo_profile *profile)
 {
-    if (!samples)
+    if (!profile)
         return;
-    KYMO_MAP_FOREACH(entry, &samples->lanes)
+    KYMO_MAP_FOREACH(entry, &profile->lanes)
         lane_destroy(entry->pointer);
-    kymo_map_deinit(&samples->lanes);
-    free(samples);
+    kymo_map_deinit(&profile->lanes);
+    free(profile);
 }
 
-static struct lane *find_lane(struct kymo_samples *samples, uid_t user)
+static struct lane *find_lane(struct kymo_profile *profile, uid_t user)
 {
-    struct lane *lane = kymo_map_get(&samples->lanes, user);
+    struct lane *lane = kymo_map_get(&profile->lanes, user);
     if (lane || !(lane = calloc(1, sizeof(*lane))))
         return lane;
     lane->table = kymo_stack_table_create();
-    if (lane->table && kymo_map_put(&samples->lanes, user, lane))
+    if (lane->table && kymo_map_put(&profile->lanes, user, lane))
         return lane;
     lane_destroy(lane);
     return NULL;
@@ -172,25 +172,25 @@ static bool is_in_kernel(const struct kymo_perf_record *record)
     return (record->misc & PERF_RECORD_MISC_CPUMODE_MASK) != PERF_RECORD_MISC_USER;
 }
 
-static size_t kernel_frames(struct kymo_samples *samples, const struct kymo_perf_record *record)
+static size_t kernel_frames(struct kymo_profile *profile, const struct kymo_perf_record *record)
 {
     uint64_t chain[MAX_CHAIN];
     size_t count = read_chain(record, PERF_CONTEXT_KERNEL, is_in_kernel(record), chain);
     /* A return address may already be in the next function. */
     for (size_t i = 0; i < count; i++)
-        samples->frames[i] = (struct kymo_frame){ samples->kernel, chain[i] - (i > 0) };
+        profile->frames[i] = (struct kymo_frame){ profile->kernel, chain[i] - (i > 0) };
     return count;
 }
 
 /* Follows the `first` frames, which are the kernel's, and returns the number of all. */
-static size_t user_frames(struct kymo_samples *samples, const struct kymo_perf_record *record,
+static size_t user_frames(struct kymo_profile *profile, const struct kymo_perf_record *record,
                           struct kymo_space *space, size_t first, enum kymo_stack_end *end)
 {
     uint64_t chain[MAX_CHAIN], registers[MAX_REGISTERS];
-    struct kymo_frame *frames = samples->frames + first;
-    size_t room = KYMO_COUNT(samples->frames) - first;
+    struct kymo_frame *frames = profile->frames + first;
+    size_t room = KYMO_COUNT(profile->frames) - first;
     struct kymo_stack_sample sample = {
-        .machine = samples->machine,
+        .machine = profile->machine,
         .stack = record->sample.stack.at,
         .stack_size = kymo_cursor_left(&record->sample.stack),
         .chain = chain,
@@ -203,7 +203,7 @@ static size_t user_frames(struct kymo_samples *samples, const struct kymo_perf_r
         return first + count;
     }
     read_words(record->sample.registers, registers, MAX_REGISTERS);
-    kymo_registers_from_perf(samples->machine, samples->register_mask, registers,
+    kymo_registers_from_perf(profile->machine, profile->register_mask, registers,
                              &sample.registers);
     /* Inside exec, the registers are still those of a program that is gone. */
     if (first && !sample.stack_size && !kymo_space_find(space, sample.registers.pc))
@@ -211,18 +211,18 @@ static size_t user_frames(struct kymo_samples *samples, const struct kymo_perf_r
     return first + kymo_unwind(space, &sample, frames, room, end);
 }
 
-const struct kymo_stack *kymo_samples_add(struct kymo_samples *samples,
+const struct kymo_stack *kymo_profile_add(struct kymo_profile *profile,
                                           const struct kymo_perf_record *record,
                                           struct kymo_space *space, uid_t user)
 {
-    struct lane *lane = find_lane(samples, user);
+    struct lane *lane = find_lane(profile, user);
     if (!lane)
         return NULL;
     enum kymo_stack_end end = KYMO_STACK_COMPLETE;
-    size_t count = user_frames(samples, record, space, kernel_frames(samples, record), &end);
+    size_t count = user_frames(profile, record, space, kernel_frames(profile, record), &end);
     struct sample sample = {
         .time_ns = record->time_ns,
-        .stack = kymo_stack_table_add(lane->table, samples->frames, count,
+        .stack = kymo_stack_table_add(lane->table, profile->frames, count,
                                       count ? end : KYMO_STACK_BROKEN),
         .pid = record->pid,
         .tid = record->tid,
@@ -232,7 +232,7 @@ const struct kymo_stack *kymo_samples_add(struct kymo_samples *samples,
     return sample.stack && KYMO_ARRAY_PUSH(&lane->pending, sample) ? sample.stack : NULL;
 }
 
-static struct kymo_block *make_block(const struct kymo_samples *samples, struct lane *lane,
+static struct kymo_block *make_block(const struct kymo_profile *profile, struct lane *lane,
                                      uid_t user)
 {
     size_t size = lane->pending.count * sizeof(struct sample);
@@ -240,7 +240,7 @@ static struct kymo_block *make_block(const struct kymo_samples *samples, struct 
     if (!block)
         return NULL;
     block->table = kymo_stack_table_ref(lane->table);
-    block->timebase = samples->timebase;
+    block->timebase = profile->timebase;
     memcpy(block->samples, lane->pending.items, size);
 
     struct kymo_block *header = &block->block;
@@ -264,23 +264,23 @@ static bool drop_if_idle(struct kymo_map_entry *entry, KYMO_UNUSED void *context
     return idle;
 }
 
-uint64_t kymo_samples_flush(struct kymo_samples *samples,
+uint64_t kymo_profile_flush(struct kymo_profile *profile,
                             void (*publish)(void *context, struct kymo_block *block), void *context)
 {
     uint64_t lost = 0;
-    KYMO_MAP_FOREACH(entry, &samples->lanes) {
+    KYMO_MAP_FOREACH(entry, &profile->lanes) {
         struct lane *lane = entry->pointer;
         lane->idle_flushes = lane->pending.count ? 0 : lane->idle_flushes + 1;
         if (!lane->pending.count)
             continue;
-        struct kymo_block *block = make_block(samples, lane, (uid_t)entry->key);
+        struct kymo_block *block = make_block(profile, lane, (uid_t)entry->key);
         if (block)
             publish(context, block);
         else
             lost += lane->pending.count;
         lane->pending.count = 0;
-        kymo_stack_table_renew(&lane->table, samples->table_limit);
+        kymo_stack_table_renew(&lane->table, profile->table_limit);
     }
-    kymo_map_remove_if(&samples->lanes, drop_if_idle, NULL);
+    kymo_map_remove_if(&profile->lanes, drop_if_idle, NULL);
     return lost;
 }

@@ -13,9 +13,9 @@
 #include "sources/perf/record.h"
 #include "sources/perf/stack_table.h"
 
-struct kymo_samples;
+struct kymo_profile;
 
-struct kymo_samples_config {
+struct kymo_profile_config {
     const struct kymo_perf_event *event; /* copied */
     enum kymo_machine machine;
     struct kymo_binary *kernel; /* names kernel frames; NULL leaves them unknown */
@@ -23,11 +23,11 @@ struct kymo_samples_config {
 };
 
 /* NULL when out of memory. */
-struct kymo_samples *kymo_samples_create(const struct kymo_samples_config *config);
-void kymo_samples_destroy(struct kymo_samples *samples);
+struct kymo_profile *kymo_profile_create(const struct kymo_profile_config *config);
+void kymo_profile_destroy(struct kymo_profile *profile);
 
 /* Unwinds and keeps a sample. Its stack is valid until the next flush; NULL when out of memory. */
-const struct kymo_stack *kymo_samples_add(struct kymo_samples *samples,
+const struct kymo_stack *kymo_profile_add(struct kymo_profile *profile,
                                           const struct kymo_perf_record *record,
                                           struct kymo_space *space, uid_t user);
 
@@ -35,6 +35,6 @@ const struct kymo_stack *kymo_samples_add(struct kymo_samples *samples,
  * Passes a block of each user's samples to `publish`, and with it the reference. Returns how many
  * samples were lost for want of memory.
  */
-uint64_t kymo_samples_flush(struct kymo_samples *samples,
+uint64_t kymo_profile_flush(struct kymo_profile *profile,
                             void (*publish)(void *context, struct kymo_block *block),
                             void *context);
