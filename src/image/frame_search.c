@@ -4,8 +4,6 @@
 
 #define PROLOGUE_BYTES 64
 #define MAX_CODE_READ 4096
-/* The registers that a function may save, between its locals and its return address. */
-#define MAX_PUSHED_BYTES 48
 #define LONGEST_CALL 7
 /* How far a function with no symbol is taken to reach. */
 #define NAMELESS_REACH (16 * KYMO_KIB)
@@ -20,8 +18,9 @@ enum call {
 struct function {
     struct kymo_frame frame;
     struct kymo_buffer name; /* empty if it has no symbol */
-    uint64_t start, locals;
-    bool size_is_fixed;
+    uint64_t start;
+    uint64_t depth; /* from the frame pointer to the stack pointer, at least */
+    bool depth_is_fixed;
 };
 
 static int32_t read_int32(const uint8_t *bytes)
@@ -31,25 +30,38 @@ static int32_t read_int32(const uint8_t *bytes)
     return value;
 }
 
+/* How far a prologue, from its `mov %rsp, %rbp`, takes the stack pointer down. */
+static uint64_t prologue_depth(const uint8_t *at, const uint8_t *end)
+{
+    unsigned pushed = 0; /* a bit for each of rbx and r12 to r15 */
+    uint64_t locals = 0;
+    for (; at < end && !locals; at++) {
+        if (at[0] == 0x53 || (at[-1] == 0x41 && (at[0] & 0xfc) == 0x54))
+            pushed |= 1U << (at[0] - 0x53);
+        else if (memcmp(at, "\x48\x83\xec", 3) == 0) /* sub $N, %rsp */
+            locals = at[3];
+        else if (memcmp(at, "\x48\x81\xec", 3) == 0)
+            locals = (uint32_t)read_int32(at + 3);
+    }
+    return (locals & ~UINT64_C(7)) + 8 * (uint64_t)__builtin_popcount(pushed);
+}
+
 /* Reads how the function has moved the stack pointer on its way to this place. */
 static void measure_frame(struct function *function)
 {
     uint8_t code[MAX_CODE_READ + LONGEST_CALL] = { 0 };
-    size_t size = KYMO_MIN(function->frame.address - function->start, MAX_CODE_READ);
+    size_t size = KYMO_MIN(function->frame.address - function->start + 1, MAX_CODE_READ);
     kymo_image_read(kymo_image_of(function->frame.binary), function->start, code, size);
+    const uint8_t *at = memmem(code, size, "\x48\x89\xe5", 3), *end = code + size - 1;
+    if (!at)
+        return;
 
-    function->size_is_fixed = true;
-    for (const uint8_t *at = code; at < code + size; at++) {
-        bool is_first = !function->locals && at < code + PROLOGUE_BYTES;
-        if (is_first && memcmp(at, "\x48\x83\xec", 3) == 0 && at[3] < 0x80) /* sub $N, %rsp */
-            function->locals = at[3];
-        if (is_first && memcmp(at, "\x48\x81\xec", 3) == 0)
-            function->locals = (uint32_t)read_int32(at + 3);
-        /* sub %reg, %rsp; and $N, %rsp */
+    function->depth = prologue_depth(at + 3, KYMO_MIN(end, at + PROLOGUE_BYTES));
+    function->depth_is_fixed = true;
+    for (; at < end; at++) /* sub %reg, %rsp; and $N, %rsp */
         if (((at[0] & 0xfb) == 0x48 && at[1] == 0x29 && (at[2] & 0xc7) == 0xc4) ||
             memcmp(at, "\x48\x83\xe4", 3) == 0)
-            function->size_is_fixed = false;
-    }
+            function->depth_is_fixed = false;
 }
 
 /* Whether a `call *operand` ends at `end`. */
@@ -89,7 +101,7 @@ static enum call call_before(struct kymo_space *space, const struct function *fu
 {
     const struct kymo_mapping *mapping = kymo_space_find(space, word);
     if (!mapping || !mapping->binary)
-        return NO_CALL;
+        return mapping ? CALLS_ANY : NO_CALL;
     uint64_t address = word - mapping->bias;
     uint8_t code[LONGEST_CALL + KYMO_CODE_BYTES] = { 0 };
     const uint8_t *end = code + LONGEST_CALL;
@@ -104,13 +116,12 @@ static enum call call_before(struct kymo_space *space, const struct function *fu
 static bool search(struct kymo_space *space, const struct function *function,
                    struct kymo_cursor stack, uint64_t *offset)
 {
-    uint64_t locals = function->locals & ~UINT64_C(7);
     bool is_first = true;
-    kymo_cursor_bytes(&stack, locals + 8);
+    kymo_cursor_bytes(&stack, function->depth + 8);
 
-    for (*offset = locals; kymo_cursor_left(&stack) >= 8; *offset += 8) {
+    for (*offset = function->depth; kymo_cursor_left(&stack) >= 8; *offset += 8) {
         enum call call = call_before(space, function, kymo_cursor_u64(&stack));
-        bool expected_here = function->size_is_fixed && *offset - locals < MAX_PUSHED_BYTES;
+        bool expected_here = function->depth_is_fixed && *offset == function->depth;
         if (call == CALLS_THIS ||
             (is_first && (call == CALLS_NEAR || (call == CALLS_ANY && expected_here))))
             return true;

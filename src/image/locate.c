@@ -13,8 +13,11 @@
 #include "base/file.h"
 #include "image/debug_files.h"
 #include "image/registry.h"
+#include "image/rules.h"
 
 #define DELETED " (deleted)"
+#define FRESH_SECONDS 3600
+#define MAX_PRELOADED (16 * KYMO_MIB)
 
 /* Mixed into keys that are not a file's device and inode. */
 enum {
@@ -170,6 +173,17 @@ static struct kymo_image *search(struct kymo_locator *locator,
     return NULL;
 }
 
+/* No descriptor keeps what `cp` overwrites, and that is likely for a file that was just made. */
+static void preload_if_fresh(struct kymo_image *image)
+{
+    if (image->info.st_mtime < time(NULL) - FRESH_SECONDS ||
+        (size_t)image->info.st_size > MAX_PRELOADED || !image->layout.machine)
+        return;
+    KYMO_AUTO_BUFFER struct kymo_buffer name = { 0 };
+    kymo_binary_symbol(&image->binary, image->layout.entry, &name, NULL);
+    kymo_rule_table_unlock(kymo_rule_table_lock(image));
+}
+
 struct kymo_image *kymo_locate_file(struct kymo_locator *locator,
                                     const struct kymo_mapping_report *report)
 {
@@ -190,10 +204,12 @@ struct kymo_image *kymo_locate_file(struct kymo_locator *locator,
         length -= strlen(DELETED);
     KYMO_AUTO_FREE char *path = strndup(report->path, length);
     struct kymo_image *image = path ? search(locator, report, path) : NULL;
-    if (image)
+    if (image) {
         image = kymo_registry_put(&cache->registry, key, image, known);
-    else if (path)
+        preload_if_fresh(image);
+    } else if (path) {
         image = missing(cache, key, path, &report->build_id);
+    }
     kymo_image_unref(known);
     return image;
 }

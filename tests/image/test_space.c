@@ -104,7 +104,7 @@ TEST(a_process_that_is_gone_is_named)
 TEST(a_file_deleted_or_replaced_after_it_was_seen_is_named)
 {
     static const char *const changes[] = { "rm p", "cp " PROGRAM("static") " q && mv q p",
-                                           "touch p", "mv p q" };
+                                           "touch p", "mv p q", "cp " PROGRAM("static") " p" };
     for (size_t i = 0; i < KYMO_COUNT(changes); i++) {
         assert_true(shell("rm -f p q && cp %s p", PROGRAM("pie")));
         tracee_start(&tracee, (const char *[]){ "./p", NULL });
@@ -166,7 +166,7 @@ TEST(a_file_overwritten_in_place_never_gives_the_new_names)
     struct kymo_binary *loaded = kymo_binary_ref(binary_for(DEAD_PID, getuid(), report));
     assert_string_equal(name_at(loaded, outer), "outer");
 
-    assert_true(shell("cat %s > p", PROGRAM("static")));
+    assert_true(shell("cat %s > p && touch -d yesterday p", PROGRAM("static")));
     struct kymo_binary *unloaded = kymo_binary_ref(binary_for(DEAD_PID, getuid(), report));
     assert_ptr_not_equal(unloaded, loaded);
     assert_true(shell("cat %s > p", PROGRAM("fixed")));
