@@ -1,0 +1,72 @@
+/* Perfetto's field numbers that only the reader needs: parts of traces that others write. */
+#pragma once
+
+#include "trace/fields.h"
+
+enum {
+    /* TracePacket */
+    RD_PACKET_TRACE_CONFIG = 33,
+    RD_PACKET_TRACE_STATS = 35,
+    RD_PACKET_SYNC_MARKER = 36,
+    RD_PACKET_STATE_CLEARED = 41,
+    RD_PACKET_CPU_INFO = 67,
+    RD_PACKET_SERVICE_EVENT = 69,
+    RD_PACKET_UUID = 89,
+    RD_PACKET_PROVENANCE = 124,
+    RD_SERVICE_TRACING_STARTED = 2,
+    RD_FTRACE_STATS_PRESERVED = 8,
+
+    /* TrackEvent, its LegacyEvent, and TrackDescriptor */
+    RD_EVENT_LEGACY = 6,
+    RD_EVENT_CALLSTACK_IID = 56,
+    RD_LEGACY_PHASE = 2,
+    RD_LEGACY_DURATION_US = 3,
+    RD_TRACK_STATIC_NAME = 10,
+    RD_COUNTER_MULTIPLIER = 4,
+    RD_COUNTER_IS_INCREMENTAL = 5,
+    RD_COUNTER_CPU_CLOCK = 1,
+
+    /* FtraceEvent and its payloads */
+    RD_FTRACE_DIRECT_RECLAIM_BEGIN = 46,
+    RD_FTRACE_DIRECT_RECLAIM_END = 47,
+    RD_FTRACE_COMPACTION_BEGIN = 99,
+    RD_FTRACE_COMPACTION_END = 103,
+    RD_FTRACE_RSS_STAT = 313,
+    RD_FTRACE_MARK_VICTIM = 334,
+    RD_FTRACE_MEMCG_RECLAIM_BEGIN = 607,
+    RD_FTRACE_MEMCG_RECLAIM_END = 608,
+    RD_FTRACE_COMMON_FLAGS = 5,
+    RD_PRINT_TEXT = 2,
+    RD_WAKING_COMM = 1,
+    RD_WAKING_PID = 2,
+    RD_NEWTASK_PID = 1,
+    RD_NEWTASK_COMM = 2,
+    RD_NEWTASK_CLONE_FLAGS = 3,
+    RD_RENAME_PID = 1,
+    RD_RENAME_NEW_COMM = 3,
+    RD_RSS_MEMBER = 1,
+    RD_RSS_SIZE = 2,
+    RD_RSS_IS_CURRENT = 3,
+    RD_RSS_MM_ID = 4,
+    RD_VICTIM_PID = 1,
+    RD_GENERIC_NAME = 1,
+    RD_GENERIC_FIELD = 2,
+    RD_GENERIC_FIELD_NAME = 1,
+    RD_GENERIC_FIELD_TEXT = 3,
+    RD_GENERIC_FIELD_INT = 4,
+    RD_GENERIC_FIELD_UINT = 5,
+
+    /* ProcessTree, ProcessStats and SysStats */
+    RD_TREE_PROCESS_START = 7,
+    RD_STATS_PROCESS = 1,
+    RD_STATS_PID = 1,
+    RD_STATS_VIRTUAL_KB = 2,
+    RD_STATS_RSS_KB = 3,
+    RD_STATS_ANON_KB = 4,
+    RD_STATS_FILE_KB = 5,
+    RD_STATS_SHMEM_KB = 6,
+    RD_STATS_SWAP_KB = 7,
+    RD_SYS_MEMINFO = 1,
+    RD_MEMINFO_KEY = 1,
+    RD_MEMINFO_KB = 2,
+};

@@ -1,0 +1,280 @@
+#include "trace/reader/reader.h"
+
+#include "trace/reader/decoder.h"
+
+/* How much is done between two reports of progress. */
+#define STEP_RECORDS 65536
+#define STEP_BYTES (64 * KYMO_KIB)
+/* Later times would overflow sums and differences; no clock gets there. */
+#define TIME_LIMIT_NS (UINT64_C(1) << 62)
+
+struct reader {
+    struct kymo_decoder decoder;
+    struct kymo_packets packets;
+    struct kymo_sequence *sequence; /* the last one used */
+    uint64_t sequence_id, known_packets;
+};
+
+/* A TracePacket, but for its sequence. */
+struct packet {
+    uint64_t time, flags;
+    uint32_t clock;
+    bool has_time, follows_loss;
+    struct kymo_cursor interned, defaults;
+    struct kymo_wire_field payload;
+};
+
+static bool has_failed(const struct kymo_decoder *decoder)
+{
+    return decoder->failure || decoder->trace->out_of_memory || decoder->queue.failed ||
+           decoder->scratch.failed;
+}
+
+/* Decoding a record and delivering it are about half of its cost each. */
+static void report_progress(const struct reader *reader)
+{
+    const struct kymo_decoder *decoder = &reader->decoder;
+    double read = (double)reader->packets.position / (double)reader->packets.file_size;
+    double delivered = (double)decoder->queue.popped / (double)(decoder->queue.pushed + 1);
+    if (decoder->hooks.progress)
+        decoder->hooks.progress(decoder->hooks.context, KYMO_MIN(read, 1) * (1 + delivered) / 2);
+}
+
+static void deliver_until(struct reader *reader, uint64_t until_ns)
+{
+    while (!has_failed(&reader->decoder) &&
+           kymo_decoder_deliver(&reader->decoder, until_ns, STEP_RECORDS))
+        report_progress(reader);
+}
+
+static struct kymo_sequence *find_sequence(struct reader *reader, uint64_t id)
+{
+    if (KYMO_LIKELY(reader->sequence && reader->sequence_id == id))
+        return reader->sequence;
+    struct kymo_decoder *decoder = &reader->decoder;
+    struct kymo_sequence *sequence = kymo_map_get(&decoder->sequences, id);
+    if (!sequence) {
+        KYMO_AUTO_FREE struct kymo_sequence *added = calloc(1, sizeof(*added));
+        if (kymo_decoder_check(decoder, added && kymo_map_put(&decoder->sequences, id, added)))
+            sequence = KYMO_TAKE_PTR(added);
+    }
+    reader->sequence_id = id;
+    return reader->sequence = sequence;
+}
+
+/* Returns the packet's sequence id. */
+static inline uint64_t split_packet(struct kymo_cursor *bytes, struct packet *packet)
+{
+    uint64_t sequence_id = 0;
+    KYMO_WIRE_FOREACH(field, bytes) {
+        if (field.number == PB_PACKET_TIMESTAMP) {
+            packet->time = field.value;
+            packet->has_time = true;
+        } else if (field.number == PB_PACKET_SEQUENCE) {
+            sequence_id = field.value;
+        } else if (field.number == PB_PACKET_TRACK_EVENT) {
+            packet->payload = field;
+        } else if (field.number == PB_PACKET_SEQUENCE_FLAGS) {
+            packet->flags |= field.value;
+        } else if (field.number == PB_PACKET_TIMESTAMP_CLOCK) {
+            packet->clock = (uint32_t)field.value;
+        } else if (field.number == PB_PACKET_INTERNED_DATA) {
+            packet->interned = field.bytes;
+        } else if (field.number == PB_PACKET_DEFAULTS) {
+            packet->defaults = field.bytes;
+        } else if (field.number == RD_PACKET_STATE_CLEARED) {
+            packet->flags |= field.value ? PB_SEQUENCE_CLEARED : 0;
+        } else if (field.number == PB_PACKET_PREVIOUS_DROPPED) {
+            packet->follows_loss = field.value;
+        } else if (field.bytes.at || field.number == PB_PACKET_KYMO_WATERMARK) {
+            /* Any other number is a remark about the packet, such as who wrote it. */
+            packet->payload = field;
+        }
+    }
+    return sequence_id;
+}
+
+/* False if the packet needs state that was lost. */
+static inline bool update_sequence(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
+                                   const struct packet *packet)
+{
+    /* Perfetto's daemons flag each sequence's first packet as if it followed a loss. */
+    if (KYMO_UNLIKELY(packet->follows_loss)) {
+        decoder->trace->gaps += sequence->is_started;
+        sequence->has_state = false;
+    }
+    sequence->is_started = true;
+    if (KYMO_UNLIKELY(packet->flags & PB_SEQUENCE_CLEARED))
+        kymo_sequence_clear(sequence);
+    if (!sequence->has_state && (packet->flags & PB_SEQUENCE_NEEDS_STATE))
+        return false;
+    if (KYMO_UNLIKELY(packet->defaults.at))
+        kymo_decode_defaults(decoder, sequence, packet->defaults);
+    if (packet->interned.at && sequence->has_state)
+        kymo_decode_interned(decoder, sequence, packet->interned);
+    return true;
+}
+
+/* False for a kind of packet that the reader does not know. */
+static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence, uint64_t time_ns,
+                           const struct kymo_wire_field *payload)
+{
+    struct kymo_decoder *decoder = &reader->decoder;
+    struct kymo_cursor bytes = payload->bytes;
+    switch (payload->number) {
+    case PB_PACKET_FTRACE_EVENTS:
+        kymo_decode_ftrace(decoder, bytes);
+        return true;
+    case PB_PACKET_PERF_SAMPLE:
+        kymo_decode_sample(decoder, sequence, time_ns, bytes);
+        return true;
+    case PB_PACKET_TRACK_DESCRIPTOR:
+        kymo_decode_descriptor(decoder, time_ns, bytes);
+        return true;
+    case PB_PACKET_PROCESS_TREE:
+        kymo_decode_process_tree(decoder, time_ns, bytes);
+        return true;
+    case PB_PACKET_PROCESS_STATS:
+        kymo_decode_process_stats(decoder, time_ns, bytes);
+        return true;
+    case PB_PACKET_SYS_STATS:
+        kymo_decode_system_stats(decoder, time_ns, bytes);
+        return true;
+    case PB_PACKET_CLOCK_SNAPSHOT:
+        kymo_decode_clocks(decoder, sequence, bytes);
+        return true;
+    case PB_PACKET_TRIGGER:
+        kymo_decode_trigger(decoder, time_ns, bytes);
+        return true;
+    case PB_PACKET_KYMO_WATERMARK:
+        /* Events at the watermark itself may still come. */
+        if (payload->value)
+            deliver_until(reader, KYMO_MIN(payload->value - 1, TIME_LIMIT_NS));
+        return true;
+    case PB_PACKET_SYSTEM_INFO:
+        bytes = kymo_wire_parse(bytes).at[PB_SYSTEM_UTSNAME].bytes;
+        decoder->trace->kernel_release =
+            kymo_decoder_intern(decoder, kymo_wire_parse(bytes).at[PB_UTSNAME_RELEASE].bytes);
+        return true;
+    case RD_PACKET_SERVICE_EVENT:
+        if (kymo_wire_parse(bytes).at[RD_SERVICE_TRACING_STARTED].value)
+            decoder->ftrace_from_ns = time_ns;
+        return true;
+    case PB_PACKET_FTRACE_STATS:
+        decoder->keeps_early_ftrace |= kymo_wire_parse(bytes).at[RD_FTRACE_STATS_PRESERVED].value;
+        return true;
+    case 0: /* only interned data or defaults */
+    case RD_PACKET_TRACE_CONFIG:
+    case RD_PACKET_TRACE_STATS:
+    case RD_PACKET_SYNC_MARKER:
+    case RD_PACKET_CPU_INFO:
+    case RD_PACKET_UUID:
+    case RD_PACKET_PROVENANCE:
+        return true;
+    default:
+        return false;
+    }
+}
+
+static inline void decode_packet(struct reader *reader, struct kymo_cursor bytes)
+{
+    struct kymo_decoder *decoder = &reader->decoder;
+    struct packet packet = { 0 };
+    struct kymo_sequence *sequence = find_sequence(reader, split_packet(&bytes, &packet));
+    if (KYMO_UNLIKELY(!sequence || bytes.failed)) {
+        decoder->trace->unknown_packets++;
+        return;
+    }
+    uint32_t kind = packet.payload.number;
+    bool usable = update_sequence(decoder, sequence, &packet);
+    if (!packet.has_time || kind == PB_PACKET_CLOCK_SNAPSHOT) {
+        packet.time = decoder->latest_ns;
+        usable &= kind != PB_PACKET_TRACK_EVENT;
+    } else if (usable) {
+        uint32_t clock = packet.clock ? packet.clock : sequence->default_clock;
+        usable = kymo_decoder_convert_time(decoder, sequence, clock, &packet.time) &&
+                 packet.time <= TIME_LIMIT_NS;
+    }
+    if (KYMO_UNLIKELY(!usable)) {
+        decoder->trace->skipped_events++;
+        return;
+    }
+    decoder->latest_ns = KYMO_MAX(decoder->latest_ns, packet.time);
+    if (kind == PB_PACKET_TRACK_EVENT)
+        kymo_decode_track_event(decoder, sequence, packet.time, packet.payload.bytes);
+    else if (!decode_payload(reader, sequence, packet.time, &packet.payload))
+        decoder->trace->unknown_packets++;
+    reader->known_packets += kind != 0;
+}
+
+static void read_all(struct reader *reader)
+{
+    struct kymo_decoder *decoder = &reader->decoder;
+    decoder->recorder_category = kymo_trace_intern_text(decoder->trace, KYMO_CATEGORY_RECORDER);
+    decoder->waker_callstack = kymo_trace_intern_text(decoder->trace, "waker_callstack");
+
+    struct kymo_cursor packet;
+    uint64_t next_report = 0;
+    while (!has_failed(decoder) && kymo_packets_next(&reader->packets, &packet)) {
+        decode_packet(reader, packet);
+        if (KYMO_UNLIKELY(reader->packets.position >= next_report)) {
+            next_report = reader->packets.position + STEP_BYTES;
+            report_progress(reader);
+        }
+    }
+    if (!reader->packets.failure)
+        deliver_until(reader, TIME_LIMIT_NS);
+    decoder->trace->skipped_events += decoder->queue.pushed - decoder->queue.popped;
+    kymo_decoder_finish_tasks(decoder);
+}
+
+static void decoder_deinit(struct kymo_decoder *decoder)
+{
+    kymo_queue_deinit(&decoder->queue);
+    kymo_buffer_deinit(&decoder->scratch);
+    KYMO_MAP_FOREACH(entry, &decoder->sequences) {
+        kymo_sequence_clear(entry->pointer);
+        free(entry->pointer);
+    }
+    KYMO_ARRAY_FOREACH(cpu, &decoder->cpus)
+        free(*cpu);
+    for (size_t i = 0; i < KYMO_BUILTIN_CLOCKS; i++)
+        free(decoder->clocks[i].items);
+    free(decoder->cpus.items);
+    free(decoder->mappings.items);
+    free(decoder->comms.items);
+    kymo_map_deinit(&decoder->sequences);
+    kymo_map_deinit(&decoder->tracks);
+    kymo_map_deinit(&decoder->processes);
+    kymo_map_deinit(&decoder->implied_tracks);
+    kymo_map_deinit(&decoder->address_spaces);
+}
+
+struct kymo_error *kymo_trace_read(struct kymo_trace *trace, const char *path,
+                                   const struct kymo_read_hooks *hooks, kymo_event_handler *handler,
+                                   void *context)
+{
+    struct reader reader = { .decoder = {
+                                 .trace = trace, .handler = handler, .context = context } };
+    if (hooks)
+        reader.decoder.hooks = *hooks;
+    struct kymo_error *err = kymo_packets_open(&reader.packets, path);
+    if (err)
+        return err;
+
+    read_all(&reader);
+    if (hooks && hooks->progress)
+        hooks->progress(hooks->context, 1);
+    err = kymo_error_first(kymo_packets_close(&reader.packets), reader.decoder.failure);
+    if (!err && has_failed(&reader.decoder))
+        err = kymo_error_no_memory();
+    decoder_deinit(&reader.decoder);
+    trace->file_size = reader.packets.file_size;
+    trace->bytes_read = reader.packets.position;
+    trace->ending = reader.packets.ending;
+    if (!err && !trace->events && reader.known_packets <= trace->unknown_packets)
+        err = kymo_error_format(
+            KYMO_ERROR_INVALID, "%s is not a Perfetto trace%s; make one with `kymo record`", path,
+            trace->ending == KYMO_TRACE_TRUNCATED ? ", or is cut short in its first packet" : "");
+    return err;
+}

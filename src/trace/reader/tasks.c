@@ -1,0 +1,235 @@
+/* Follows, in time order, which process, thread and track an id stands for. */
+#include "base/clock.h"
+#include "trace/reader/decoder.h"
+
+/* An id that is heard of this long after its thread's death has been reused. */
+#define REUSE_AFTER_NS (100 * KYMO_MILLISECOND)
+#define TRACK_DEPTH_LIMIT 16
+
+/* Appends a zeroed item of `size` bytes to an array of pointers, and returns it. */
+#define ADD_ITEM(decoder, array, size)                                        \
+    __extension__({                                                           \
+        void *item_ = KYMO_ARRAY_RESERVE(array, 1) ? calloc(1, size) : NULL;  \
+        if (kymo_decoder_check(decoder, item_)) {                             \
+            (array)->items[(array)->count] = item_;                           \
+            (array)->items[(array)->count]->index = (uint32_t)(array)->count; \
+            (array)->count++;                                                 \
+        }                                                                     \
+        item_;                                                                \
+    })
+
+struct kymo_decoded_track *kymo_decoder_new_track(struct kymo_decoder *decoder)
+{
+    struct kymo_decoded_track *track = ADD_ITEM(decoder, &decoder->trace->tracks, sizeof(*track));
+    if (track)
+        track->multiplier = 1;
+    return track;
+}
+
+static struct kymo_trace_process *new_process(struct kymo_decoder *decoder, pid_t pid)
+{
+    struct kymo_trace_process *process =
+        ADD_ITEM(decoder, &decoder->trace->processes, sizeof(*process));
+    if (process) {
+        process->pid = pid;
+        kymo_decoder_check(decoder, kymo_map_put(&decoder->processes, (uint32_t)pid, process));
+    }
+    return process;
+}
+
+static void join(struct kymo_trace_thread *thread, struct kymo_trace_process *process)
+{
+    thread->process = process;
+    if (process && process->pid == thread->tid)
+        process->main_thread = thread;
+}
+
+static struct kymo_trace_thread *new_thread(struct kymo_decoder *decoder, pid_t tid)
+{
+    struct kymo_trace_thread *thread = ADD_ITEM(decoder, &decoder->trace->threads, sizeof(*thread));
+    if (!thread)
+        return NULL;
+    thread->tid = tid;
+    thread->predecessor = kymo_map_get(&decoder->trace->latest_threads, (uint32_t)tid);
+    kymo_decoder_check(decoder,
+                       kymo_map_put(&decoder->trace->latest_threads, (uint32_t)tid, thread));
+    /* A process whose id is taken again is gone. */
+    struct kymo_trace_process *process = kymo_map_get(&decoder->processes, (uint32_t)tid);
+    if (process && process->main_thread)
+        kymo_map_remove(&decoder->processes, (uint32_t)tid);
+    else
+        join(thread, process);
+    return thread;
+}
+
+struct kymo_trace_process *kymo_decoder_process(struct kymo_decoder *decoder, pid_t pid)
+{
+    struct kymo_trace_process *process = kymo_map_get(&decoder->processes, (uint32_t)pid);
+    if (process || !pid)
+        return process;
+    process = new_process(decoder, pid);
+    struct kymo_trace_thread *thread = kymo_map_get(&decoder->trace->latest_threads, (uint32_t)pid);
+    if (thread && !thread->process)
+        join(thread, process);
+    return process;
+}
+
+/* A `time_ns` of 0 is for hearsay, which may be about the dead. */
+struct kymo_trace_thread *kymo_decoder_thread(struct kymo_decoder *decoder, pid_t pid, pid_t tid,
+                                              uint64_t time_ns)
+{
+    if (!tid)
+        return NULL;
+    struct kymo_trace_thread *thread = kymo_map_get(&decoder->trace->latest_threads, (uint32_t)tid);
+    if (!thread || (thread->ended && time_ns > thread->last_ns + REUSE_AFTER_NS) ||
+        (pid && thread->process && thread->process->pid != pid))
+        thread = new_thread(decoder, tid);
+    if (thread && pid && !thread->process)
+        join(thread, kymo_decoder_process(decoder, pid));
+    return thread;
+}
+
+struct kymo_trace_thread *kymo_decoder_fork(struct kymo_decoder *decoder,
+                                            struct kymo_trace_thread *parent, pid_t tid,
+                                            bool is_thread)
+{
+    /* The process tree may have named the thread before the kernel's event. */
+    struct kymo_trace_thread *thread = kymo_decoder_thread(decoder, 0, tid, 0);
+    if (thread && thread->first_ns)
+        thread = new_thread(decoder, tid);
+    if (!thread)
+        return NULL;
+    thread->born = true;
+    struct kymo_trace_process *family = parent ? parent->process : NULL;
+    if (!thread->process)
+        join(thread, is_thread ? family : kymo_decoder_process(decoder, tid));
+    if (!is_thread && thread->process && !thread->process->parent)
+        thread->process->parent = family;
+    return thread;
+}
+
+/* A second descriptor for one id, with another uuid, means that the id was reused. */
+static void bind_task(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+                      uint64_t time_ns)
+{
+    if (track->tid) {
+        struct kymo_trace_thread *thread =
+            kymo_decoder_thread(decoder, track->pid, track->tid, time_ns);
+        if (thread && thread->track_uuid && new_thread(decoder, track->tid))
+            thread = kymo_decoder_thread(decoder, track->pid, track->tid, time_ns);
+        if (thread)
+            thread->track_uuid = track->uuid;
+        track->shown.thread = thread;
+        track->shown.is_thread = thread != NULL;
+        return;
+    }
+    struct kymo_trace_process *process = kymo_decoder_process(decoder, track->pid);
+    if (process && process->track_uuid)
+        process = new_process(decoder, track->pid);
+    if (process)
+        process->track_uuid = track->uuid;
+    track->shown.process = process;
+}
+
+void kymo_decoder_bind_track(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+                             uint64_t time_ns)
+{
+    struct kymo_decoded_track *chain[TRACK_DEPTH_LIMIT], *above = track;
+    size_t depth = 0;
+    for (; above && !above->bound && depth < TRACK_DEPTH_LIMIT; depth++) {
+        above->bound = true;
+        chain[depth] = above;
+        bool is_task = above->pid || above->tid;
+        above = is_task || !above->parent_uuid ? NULL
+                                               : kymo_map_get(&decoder->tracks, above->parent_uuid);
+    }
+    for (; depth--; above = chain[depth]) {
+        struct kymo_trace_track *shown = &chain[depth]->shown;
+        if (above) {
+            shown->parent = &above->shown;
+            shown->thread = above->shown.thread;
+            shown->process = above->shown.process;
+        } else {
+            bind_task(decoder, chain[depth], time_ns);
+        }
+    }
+}
+
+/* The kernel's name for a thread, and the process tree's for a process, follow an exec better. */
+void kymo_decoder_name_task(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+                            kymo_string_id name)
+{
+    kymo_decoder_bind_track(decoder, track, 0);
+    struct kymo_trace_thread *thread = track->shown.thread;
+    struct kymo_trace_process *process = track->shown.process;
+    if (name && thread && !thread->named_by_kernel)
+        thread->name = name;
+    if (name && process && !process->command)
+        process->name = name;
+}
+
+struct kymo_trace_process *kymo_decoder_started_process(struct kymo_decoder *decoder, pid_t pid,
+                                                        uint64_t start_ns)
+{
+    struct kymo_trace_thread *thread = kymo_decoder_thread(decoder, pid, pid, 0);
+    uint64_t known_ns = thread && thread->process ? thread->process->start_ns : 0;
+    if (start_ns && start_ns < known_ns)
+        return NULL;
+    if (known_ns && start_ns > known_ns && new_thread(decoder, pid))
+        thread = kymo_decoder_thread(decoder, pid, pid, 0);
+    if (thread && thread->process && start_ns)
+        thread->process->start_ns = start_ns;
+    return thread ? thread->process : NULL;
+}
+
+struct kymo_trace_track *kymo_decoder_implied_track(struct kymo_decoder *decoder,
+                                                    const struct kymo_trace_track *like,
+                                                    uint64_t number)
+{
+    uint64_t key[] = { (uintptr_t)like->thread, (uintptr_t)like->process, like->name, number };
+    uint64_t hash = kymo_hash_bytes(key, sizeof(key));
+    struct kymo_decoded_track *track;
+    for (; (track = kymo_map_get(&decoder->implied_tracks, hash)); hash++)
+        if (track->shown.thread == like->thread && track->shown.process == like->process &&
+            track->shown.name == like->name && track->uuid == number)
+            return &track->shown;
+
+    track = kymo_decoder_new_track(decoder);
+    if (!track || !kymo_decoder_check(decoder, kymo_map_put(&decoder->implied_tracks, hash, track)))
+        return NULL;
+    uint32_t index = track->shown.index;
+    track->shown = *like;
+    track->shown.index = index;
+    track->uuid = number;
+    return &track->shown;
+}
+
+static void shorten_name(struct kymo_decoder *decoder, struct kymo_trace_process *process)
+{
+    const char *name = kymo_trace_text(decoder->trace, process->name);
+    /* "kworker/0:1" and "sshd: me@pts/0" are no paths. */
+    size_t word = strcspn(name, " ");
+    const char *slash = memrchr(name, '/', word);
+    if (!slash || !slash[1] || (slash[1] >= '0' && slash[1] <= '9') || memchr(name, ':', word))
+        return;
+    decoder->scratch.size = 0;
+    kymo_buffer_printf(&decoder->scratch, "%s", slash + 1);
+    process->name = kymo_trace_intern(decoder->trace, decoder->scratch.data, decoder->scratch.size);
+}
+
+void kymo_decoder_finish_tasks(struct kymo_decoder *decoder)
+{
+    struct kymo_trace *trace = decoder->trace;
+    KYMO_ARRAY_FOREACH(thread, &trace->threads)
+        if (!(*thread)->process)
+            join(*thread, new_process(decoder, (*thread)->tid));
+    KYMO_ARRAY_FOREACH(item, &trace->processes) {
+        struct kymo_trace_process *process = *item;
+        if (process->name)
+            shorten_name(decoder, process);
+        else if (process->main_thread)
+            process->name = process->main_thread->name;
+        if (process->main_thread && !process->main_thread->name)
+            process->main_thread->name = process->name;
+    }
+}

@@ -1,0 +1,128 @@
+/*
+ * What a trace names: strings, processes, threads, tracks, frames and stacks.
+ *
+ * The tables fill as the trace is read, and a name or a thread's process may be learnt after the
+ * events that concern it. So keep pointers or indexes while reading, and look at names afterwards.
+ * Reading one file twice gives each task and track the same index. All text is outside text.
+ *
+ * Ownership: the trace owns everything here. A zeroed trace is empty. Threads: one at a time.
+ */
+#pragma once
+
+#include <sys/types.h>
+
+#include "base/intern.h"
+#include "trace/reader/packets.h"
+
+/* An id in the trace's strings. 0 is the empty string. */
+typedef uint32_t kymo_string_id;
+/* An index in the trace's stacks. 0 is the empty stack. */
+typedef uint32_t kymo_stack_id;
+
+struct kymo_trace_process {
+    uint32_t index;
+    pid_t pid;
+    kymo_string_id name;                   /* without its folder */
+    kymo_string_id command;                /* with its arguments, where the trace has them */
+    struct kymo_trace_process *parent;     /* or NULL */
+    struct kymo_trace_thread *main_thread; /* or NULL */
+    uint64_t start_ns;                     /* or 0 */
+    uint64_t track_uuid;
+};
+
+struct kymo_trace_thread {
+    uint32_t index;
+    pid_t tid;
+    kymo_string_id name;                /* the latest */
+    struct kymo_trace_process *process; /* NULL while unknown; always set once reading has ended */
+    uint64_t first_ns, last_ns;         /* of its events; 0 if it has none */
+    struct kymo_trace_thread *predecessor; /* the one that had this id before, or NULL */
+    bool born, ended;                      /* the trace shows it */
+    bool named_by_kernel;
+    uint64_t track_uuid;
+};
+
+/* A row of slices or of counter values. Its thread and process are set by its first event. */
+struct kymo_trace_track {
+    uint32_t index;
+    kymo_string_id name;
+    struct kymo_trace_track *parent;    /* or NULL */
+    struct kymo_trace_thread *thread;   /* that it, or a track above it, belongs to; or NULL */
+    struct kymo_trace_process *process; /* likewise, for a track with no thread */
+    bool is_thread;                     /* it is the thread's own track, not one below it */
+};
+
+struct kymo_trace_frame {
+    kymo_string_id function; /* if not `named`, the file in brackets: "[libfoo.so]" */
+    kymo_string_id file;     /* the path of its binary, or 0 */
+    kymo_string_id build_id; /* in hex, or 0 */
+    uint16_t named, in_kernel;
+    uint64_t address; /* in the binary */
+};
+
+/* A frame and its callers. Equal stacks have one id, and callers have lower ids. */
+struct kymo_trace_stack {
+    kymo_stack_id callers;
+    uint32_t frame;
+};
+
+struct kymo_trace {
+    KYMO_ARRAY(struct kymo_trace_process *) processes;
+    KYMO_ARRAY(struct kymo_trace_thread *) threads;
+    KYMO_ARRAY(struct kymo_trace_track *) tracks;
+    KYMO_ARRAY(struct kymo_trace_frame) frames;
+    KYMO_ARRAY(struct kymo_trace_stack) stacks; /* the first entry stands for the empty stack */
+
+    uint64_t start_ns, end_ns; /* of the events so far */
+    uint64_t events;
+    uint64_t unknown_packets; /* of kinds that the reader does not know */
+    uint64_t skipped_events;  /* of such kinds, or malformed, or whose names or clock were lost */
+    uint64_t gaps;            /* places where the writer marked lost packets or kernel events */
+    uint64_t file_size, bytes_read;
+    enum kymo_trace_ending ending;
+    kymo_string_id kernel_release;
+    bool out_of_memory; /* sticks, and fails the reading */
+
+    /* The rest is private. */
+    struct kymo_intern strings, frame_ids;
+    struct kymo_map stack_ids, latest_threads;
+};
+
+void kymo_trace_deinit(struct kymo_trace *trace);
+
+/* The thread that had this id at a time, or NULL. */
+struct kymo_trace_thread *kymo_trace_find_thread(const struct kymo_trace *trace, pid_t tid,
+                                                 uint64_t time_ns);
+
+/* Valid until the trace gains another string. A NUL inside a name ends it. */
+const char *kymo_trace_text(const struct kymo_trace *trace, kymo_string_id id);
+
+/* These add what is new. Out of memory, they set `out_of_memory` and return 0. */
+kymo_string_id kymo_trace_intern(struct kymo_trace *trace, const void *bytes, size_t size);
+kymo_string_id kymo_trace_intern_text(struct kymo_trace *trace, const char *text);
+uint32_t kymo_trace_add_frame(struct kymo_trace *trace, const struct kymo_trace_frame *frame);
+kymo_stack_id kymo_trace_add_stack(struct kymo_trace *trace, kymo_stack_id callers, uint32_t frame);
+
+/* A stack written as text: a frame a line, innermost first, with " [k]" after the kernel's. */
+kymo_stack_id kymo_trace_parse_stack(struct kymo_trace *trace, kymo_string_id text);
+
+/* The innermost frame of a stack that is not empty. */
+static inline const struct kymo_trace_frame *kymo_stack_frame(const struct kymo_trace *trace,
+                                                              kymo_stack_id stack)
+{
+    return &trace->frames.items[trace->stacks.items[stack].frame];
+}
+
+static inline kymo_stack_id kymo_stack_callers(const struct kymo_trace *trace, kymo_stack_id stack)
+{
+    return trace->stacks.items[stack].callers;
+}
+
+/* `at` is each of a stack's tails in turn, so that kymo_stack_frame() goes from the innermost. */
+#define KYMO_STACK_FOREACH(at, trace, stack) \
+    for (kymo_stack_id at = (stack); at; (at) = kymo_stack_callers(trace, at))
+
+static inline struct kymo_trace_process *kymo_track_process(const struct kymo_trace_track *track)
+{
+    return track->thread ? track->thread->process : track->process;
+}
