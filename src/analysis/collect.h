@@ -1,0 +1,65 @@
+/* The state of a summary while its trace is being read, and the parts that fill it. */
+#pragma once
+
+#include "analysis/summary.h"
+
+struct kymo_span_tally {
+    KYMO_ARRAY(uint64_t) durations;
+    KYMO_ARRAY(struct kymo_instance) sample; /* a random few, from which to pick a typical one */
+};
+
+enum kymo_counter_role {
+    KYMO_COUNTER_UNSEEN,
+    KYMO_COUNTER_OTHER,
+    KYMO_COUNTER_RSS_ANON,
+    KYMO_COUNTER_RSS_FILE,
+    KYMO_COUNTER_RSS_SHMEM,
+    KYMO_COUNTER_RSS,
+    KYMO_COUNTER_AVAILABLE,
+    KYMO_COUNTER_TOTAL,
+    KYMO_COUNTER_CPU_TIME,
+    KYMO_COUNTER_THROTTLED,
+};
+
+struct kymo_counter_tally {
+    enum kymo_counter_role role;
+    size_t quota;
+    double last;
+};
+
+/* The total is polled, and its parts may be traced between polls. */
+struct kymo_memory_tally {
+    double parts[3], total;
+    bool has_part[3], has_total;
+    uint64_t step_ns;
+};
+
+struct kymo_thread_tally {
+    struct kymo_wait_row sleeps, uninterruptible;
+    uint64_t sampled_ns, polled_ns;
+    bool is_target;
+};
+
+struct kymo_collector {
+    struct kymo_summary *summary;
+    KYMO_ARRAY(uint32_t) span_places; /* by name: an index in `spans`, plus one */
+    KYMO_ARRAY(struct kymo_span_tally) spans;
+    KYMO_ARRAY(struct kymo_counter_tally) counters; /* by track */
+    KYMO_ARRAY(struct kymo_memory_tally) memory;    /* by process */
+    KYMO_ARRAY(struct kymo_thread_tally) threads;
+    struct kymo_map wait_places, source_places;
+    uint64_t random, available_step_ns;
+    kymo_string_id recorder_category;
+};
+
+/* Each returns false when out of memory. Until the end, `processes` is by index. */
+
+/* collect_spans.c */
+bool kymo_collect_span(struct kymo_collector *collector, const struct kymo_slice *slice);
+bool kymo_collect_finish_spans(struct kymo_collector *collector);
+
+/* collect_counters.c */
+bool kymo_collect_counter(struct kymo_collector *collector, const struct kymo_trace_event *event);
+
+/* collect_recording.c */
+bool kymo_collect_note(struct kymo_collector *collector, const struct kymo_trace_event *event);

@@ -1,0 +1,126 @@
+/* Totals, exact percentiles and notable instances of spans, by name. */
+#include "analysis/collect.h"
+
+#define SAMPLE_SIZE 64
+
+static inline uint64_t random_below(struct kymo_collector *collector, uint64_t bound)
+{
+    collector->random = collector->random * 6364136223846793005U + 1442695040888963407U;
+    return (uint64_t)((unsigned __int128)collector->random * bound >> 64);
+}
+
+static inline void keep_if_slow(struct kymo_instance *slowest, const struct kymo_instance *instance)
+{
+    size_t at = KYMO_SLOWEST;
+    for (; at && (!slowest[at - 1].track ||
+                  kymo_instance_length(instance) > kymo_instance_length(&slowest[at - 1]));
+         at--)
+        if (at < KYMO_SLOWEST)
+            slowest[at] = slowest[at - 1];
+    if (at < KYMO_SLOWEST)
+        slowest[at] = *instance;
+}
+
+bool kymo_collect_span(struct kymo_collector *collector, const struct kymo_slice *slice)
+{
+    struct kymo_summary *summary = collector->summary;
+    uint32_t *place = KYMO_ARRAY_SLOT(&collector->span_places, slice->name);
+    if (!place)
+        return false;
+    if (!*place)
+        *place = (uint32_t)summary->spans.count + 1;
+    struct kymo_span_row *row = KYMO_ARRAY_SLOT(&summary->spans, *place - 1);
+    struct kymo_span_tally *tally = KYMO_ARRAY_SLOT(&collector->spans, *place - 1);
+    if (!row || !tally)
+        return false;
+
+    struct kymo_instance instance = { slice->track, slice->begin_ns, slice->end_ns,
+                                      slice->finished };
+    row->name = slice->name;
+    keep_if_slow(row->slowest, &instance);
+    if (!slice->finished) {
+        row->unfinished++;
+        return true;
+    }
+    row->count++;
+    row->total_ns += kymo_instance_length(&instance);
+    row->self_ns += slice->self_ns;
+    if (row->count <= SAMPLE_SIZE) {
+        if (!KYMO_ARRAY_PUSH(&tally->sample, instance))
+            return false;
+    } else {
+        uint64_t replaced = random_below(collector, row->count);
+        if (replaced < SAMPLE_SIZE)
+            tally->sample.items[replaced] = instance;
+    }
+    return KYMO_ARRAY_PUSH(&tally->durations, kymo_instance_length(&instance));
+}
+
+/* The value that would be at `rank` if they were sorted, found a byte at a time from the top. */
+static uint64_t value_at_rank(const uint64_t *values, size_t count, size_t rank, uint64_t max)
+{
+    uint64_t prefix = 0;
+    for (int shift = (63 - __builtin_clzll(max | 1)) / 8 * 8; shift >= 0; shift -= 8) {
+        size_t counts[256] = { 0 }, digit = 0;
+        for (size_t i = 0; i < count; i++)
+            if (values[i] >> shift >> 8 == prefix)
+                counts[values[i] >> shift & 0xff]++;
+        for (; rank >= counts[digit]; digit++)
+            rank -= counts[digit];
+        prefix = prefix << 8 | digit;
+    }
+    return prefix;
+}
+
+static uint64_t percentile(const struct kymo_span_row *row, const uint64_t *values, size_t percent)
+{
+    return value_at_rank(values, row->count, (row->count * percent + 99) / 100 - 1, row->max_ns);
+}
+
+static bool finish_row(struct kymo_span_row *row, const struct kymo_span_tally *tally)
+{
+    row->histogram = calloc(1, sizeof(*row->histogram));
+    if (!row->histogram)
+        return false;
+    KYMO_ARRAY_FOREACH(ns, &tally->durations) {
+        kymo_histogram_add(row->histogram, *ns);
+        row->max_ns = KYMO_MAX(row->max_ns, *ns);
+    }
+    row->p50_ns = percentile(row, tally->durations.items, 50);
+    row->p99_ns = percentile(row, tally->durations.items, 99);
+
+    uint64_t nearest = UINT64_MAX;
+    KYMO_ARRAY_FOREACH(instance, &tally->sample) {
+        uint64_t ns = kymo_instance_length(instance);
+        uint64_t distance = KYMO_MAX(ns, row->p50_ns) - KYMO_MIN(ns, row->p50_ns);
+        if (distance < nearest) {
+            nearest = distance;
+            row->typical = *instance;
+        }
+    }
+    return true;
+}
+
+/* A span that never ended may be the very thing that is wrong, so its time counts here. */
+static uint64_t weight_of(const struct kymo_span_row *row)
+{
+    return row->total_ns + (row->slowest[0].finished ? 0 : kymo_instance_length(&row->slowest[0]));
+}
+
+static int by_weight(const void *left, const void *right)
+{
+    const struct kymo_span_row *a = left, *b = right;
+    return weight_of(a) != weight_of(b) ? KYMO_COMPARE(weight_of(b), weight_of(a))
+                                        : KYMO_COMPARE(a->name, b->name);
+}
+
+bool kymo_collect_finish_spans(struct kymo_collector *collector)
+{
+    struct kymo_summary *summary = collector->summary;
+    for (size_t i = 0; i < summary->spans.count; i++)
+        if (summary->spans.items[i].count &&
+            !finish_row(&summary->spans.items[i], &collector->spans.items[i]))
+            return false;
+    KYMO_ARRAY_SORT(&summary->spans, by_weight);
+    return true;
+}

@@ -1,0 +1,32 @@
+/* A summary as text for a terminal, and as JSON. docs/report.md describes both. */
+#pragma once
+
+#include "analysis/page.h"
+#include "base/json.h"
+
+void kymo_summary_print(const struct kymo_summary *summary, struct kymo_page *page);
+
+/* Only who grew and who stalled, which also explains a memory dump. */
+void kymo_summary_print_memory(const struct kymo_summary *summary, struct kymo_page *page);
+
+/* Tables hold at most `rows` rows. */
+struct json_object *kymo_summary_json(const struct kymo_summary *summary, size_t rows);
+
+/* The members that every JSON report opens with, and the members about memory. */
+struct json_object *kymo_heading_json(const struct kymo_summary *summary);
+void kymo_memory_json(const struct kymo_summary *summary, size_t rows, struct json_object *into);
+
+/* Parts of JSON reports. A stack is an array of names, innermost first. */
+struct json_object *kymo_json_add_array(struct json_object *object, const char *key);
+struct json_object *kymo_json_add_row(struct json_object *array);
+void kymo_json_set_name(struct json_object *object, const char *key, const struct kymo_trace *trace,
+                        kymo_string_id name);
+void kymo_json_set_stack(struct json_object *object, const char *key,
+                         const struct kymo_trace *trace, kymo_stack_id stack);
+void kymo_json_set_thread(struct json_object *object, const char *key,
+                          const struct kymo_trace *trace, const struct kymo_trace_thread *thread);
+
+/* `item` points at each of the first `limit` items. */
+#define KYMO_ARRAY_FOREACH_FIRST(item, array, limit) \
+    for (__auto_type item = (array)->items;          \
+         (item) && (item) < (array)->items + KYMO_MIN((array)->count, limit); (item)++)

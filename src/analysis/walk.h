@@ -1,0 +1,116 @@
+/*
+ * A trace as stretches of time: slices with both their ends, and the states of threads. This is
+ * where --process, --from and --to take effect, for every command that reads a trace.
+ */
+#pragma once
+
+#include "analysis/tally.h"
+#include "trace/reader/reader.h"
+
+/* A time in a trace, as the user gave it. */
+struct kymo_moment {
+    bool is_set, from_end;
+    uint64_t offset_ns; /* after the first event, or before the last */
+};
+
+/* What to read. All but `path` may be zero. Everything is borrowed. */
+struct kymo_query {
+    const char *path;
+    const char *const *processes; /* names or pids; an unknown one is an error */
+    size_t process_count;
+    struct kymo_moment from, to;
+    struct kymo_read_hooks hooks;
+};
+
+enum kymo_slice_kind {
+    KYMO_SLICE_SPAN,    /* the application's own */
+    KYMO_SLICE_WAIT,    /* a thread was blocked */
+    KYMO_SLICE_RECLAIM, /* a thread freed or compacted memory */
+    KYMO_SLICE_LIFE,    /* of a process */
+};
+
+struct kymo_slice {
+    enum kymo_slice_kind kind;
+    struct kymo_trace_track *track;
+    kymo_string_id name, category;
+    uint64_t begin_ns,
+        end_ns;       /* not clipped to the window; an unfinished one ends with the trace */
+    uint64_t self_ns; /* outside the slices in it */
+    size_t depth;
+    bool finished;
+    struct kymo_cursor arguments; /* of its begin, then of its end; valid during the call */
+    kymo_stack_id stack;
+    /* Of a wait. */
+    kymo_stack_id waker_stack;
+    pid_t waker_tid; /* or 0 */
+};
+
+enum kymo_state {
+    KYMO_STATE_UNKNOWN,
+    KYMO_STATE_RUNNING,
+    KYMO_STATE_RUNNABLE,
+    KYMO_STATE_SLEEPING, /* or stopped, or an idle kernel thread */
+    KYMO_STATE_UNINTERRUPTIBLE,
+};
+
+/* A stretch that a thread spent in one known state, clipped to the window. */
+struct kymo_stretch {
+    struct kymo_trace_thread *thread;
+    enum kymo_state state;
+    uint32_t cpu;                    /* where it ran; if runnable, where it ran next or last */
+    uint64_t begin_ns, end_ns;       /* an unfinished one ends with the trace */
+    struct kymo_trace_thread *waker; /* who ended a sleep; NULL for an interrupt, or not known */
+    bool was_woken, finished;
+};
+
+/*
+ * Each may be NULL, and an error ends the walk. Slices and stretches come as they end, so inner
+ * before outer; those that the trace leaves open come last.
+ */
+struct kymo_visitor {
+    /* Those that overlap the window. */
+    struct kymo_error *(*slice)(void *context, const struct kymo_slice *slice);
+    struct kymo_error *(*stretch)(void *context, const struct kymo_stretch *stretch);
+    /*
+     * Instants, counter values and samples in the window. A counter's last value before the window
+     * comes at its start. Instants in KYMO_CATEGORY_RECORDER come whatever the query says.
+     */
+    kymo_event_handler *event;
+};
+
+/* What the query came to. Reading fills it before the first visit. */
+struct kymo_selection {
+    uint64_t from_ns, to_ns; /* the end is UINT64_MAX until the trace's own is known */
+    /* By index, with --process; else NULL. */
+    bool *threads, *processes;
+    size_t thread_count, process_count;
+};
+
+void kymo_selection_deinit(struct kymo_selection *selection);
+
+static inline bool kymo_selection_has_thread(const struct kymo_selection *selection,
+                                             const struct kymo_trace_thread *thread)
+{
+    return !selection->threads ||
+           (thread->index < selection->thread_count && selection->threads[thread->index]);
+}
+
+static inline bool kymo_selection_has_process(const struct kymo_selection *selection,
+                                              const struct kymo_trace_process *process)
+{
+    return !selection->processes ||
+           (process->index < selection->process_count && selection->processes[process->index]);
+}
+
+/* Whether `wanted` is this id, in decimal, or this name. */
+bool kymo_task_matches(const struct kymo_trace *trace, const char *wanted, pid_t id,
+                       kymo_string_id name);
+
+/* Resolves what needs a reading of its own: processes, and times from the end. For kymo_walk(). */
+struct kymo_error *kymo_selection_prepare(const struct kymo_query *query,
+                                          struct kymo_selection *selection);
+
+/* `trace` and `selection` start zeroed, and must be deinitialised whatever the result. */
+struct kymo_error *kymo_walk(const struct kymo_query *query, const struct kymo_visitor *visitor,
+                             void *context, struct kymo_trace *trace,
+                             struct kymo_selection *selection);
