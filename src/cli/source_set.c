@@ -36,6 +36,15 @@ const struct kymo_option kymo_source_set_options[] = {
     { 0 },
 };
 
+bool kymo_wiring_is_wanted(const char *name)
+{
+    const struct kymo_wiring *const *wirings = kymo_wirings();
+    for (size_t i = 0; wirings[i]; i++)
+        if (strcmp(wirings[i]->name, name) == 0)
+            return !chosen || chosen >> i & 1;
+    return false;
+}
+
 /* Returns the error, or NULL after noting it if the source may be left out. */
 static struct kymo_error *judge(struct kymo_source_set *set, const struct kymo_wiring *wiring,
                                 struct kymo_error *err)
@@ -55,7 +64,7 @@ struct kymo_error *kymo_source_set_create(struct kymo_source_set *set,
 {
     const struct kymo_wiring *const *wirings = kymo_wirings();
     for (size_t i = 0; wirings[i]; i++) {
-        if (chosen && wirings[i]->use == KYMO_WIRING_DEFAULT && !(chosen >> i & 1))
+        if (wirings[i]->use == KYMO_WIRING_DEFAULT && !kymo_wiring_is_wanted(wirings[i]->name))
             continue;
         struct kymo_source *source = NULL;
         struct kymo_error *err = judge(set, wirings[i], wirings[i]->create(recorder, &source));

@@ -27,3 +27,6 @@ struct kymo_wiring {
 
 /* Every wiring, by rank; ends with NULL. */
 const struct kymo_wiring *const *kymo_wirings(void);
+
+/* Whether this default source will be created: --sources names it, or was not given. */
+bool kymo_wiring_is_wanted(const char *name);
