@@ -11,7 +11,7 @@
 
 /* The kernel gives its first pid namespace this inode number. */
 #define FIRST_PID_NAMESPACE 0xEFFFFFFCU
-#define FLAG_KERNEL_THREAD 0x00200000U
+#define FLAG_EXITING 0x4U
 
 static struct kymo_namespaces namespaces;
 
@@ -92,8 +92,7 @@ bool kymo_task_stat_parse(const char *text, struct kymo_task_stat *out)
         STATE = 3,
         PARENT = 4,
         FLAGS = 9,
-        START = 22,
-        EXIT_CODE = 52
+        START = 22
     };
 
     /* The name may hold anything, brackets too. */
@@ -104,16 +103,14 @@ bool kymo_task_stat_parse(const char *text, struct kymo_task_stat *out)
     memcpy(out->name, name + 1, KYMO_MIN((size_t)(at - name - 1), sizeof(out->name) - 1));
 
     int field = STATE;
-    for (at++; (at = strchr(at + 1, ' '));) {
+    for (at++; field < START && (at = strchr(at + 1, ' '));) {
         field++;
         if (field == PARENT)
             out->parent_pid = (pid_t)strtol(at, NULL, 10);
         else if (field == FLAGS)
-            out->is_kernel_thread = strtoul(at, NULL, 10) & FLAG_KERNEL_THREAD;
+            out->is_exiting = strtoul(at, NULL, 10) & FLAG_EXITING;
         else if (field == START)
             out->start_ns = strtoull(at, NULL, 10) * kymo_proc_tick_ns();
-        else if (field == EXIT_CODE)
-            out->wait_status = (int)strtol(at, NULL, 10);
     }
     return field >= START;
 }

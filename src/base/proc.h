@@ -32,9 +32,8 @@ struct kymo_task_stat {
     char name[KYMO_TASK_NAME_SIZE];
     char state;
     pid_t parent_pid;
-    bool is_kernel_thread;
+    bool is_exiting;
     uint64_t start_ns; /* rounded down to kymo_proc_tick_ns() */
-    int wait_status;   /* of a task that is exiting, if kymo may inspect it; else 0 */
 };
 
 struct kymo_task_status {

@@ -62,7 +62,7 @@ static bool is_successor(const struct task *task, const struct kymo_task_stat *s
     if (stat->start_ns > task->start_ns)
         return true;
     /* Within one tick only an exit tells them apart. A main task lingers while others run. */
-    return task->end_known && !task_is_main(task) && stat->state != 'X' && stat->state != 'Z' &&
+    return task->end_known && !task_is_main(task) && !stat->is_exiting &&
            kymo_clock_now() > task->end_ns + KYMO_SECOND;
 }
 

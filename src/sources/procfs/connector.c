@@ -16,11 +16,12 @@
 #include "base/map.h"
 #include "base/units.h"
 #include "recorder/catalog.h"
-#include "recorder/trigger.h"
+#include "recorder/thread.h"
 
 #define SOCKET_BYTES (4 * KYMO_MIB)
+#define LAST_REPORT_NS (100 * KYMO_MILLISECOND)
 #define BATCH 32
-#define RING_AT_EVENTS 1024
+#define READY_AT_EVENTS 1024
 #define EVENT_LIMIT 65536
 #define COMMANDS_LIMIT (8 * KYMO_MIB)
 
@@ -29,10 +30,12 @@
 #define FIELD_AT(field) (EVENT_AT + offsetof(struct proc_event, field))
 
 struct kymo_connector {
-    struct kymo_connector_options options;
-    int socket, stop;
+    struct kymo_source *source;
+    const struct kymo_target *target;
+    int socket, stop, ready;
     pthread_t thread;
     bool subscribed, running;
+    atomic_bool skips_threads;
     char *cgroup;
 
     /* Held to read the socket, which keeps events in order, but never to read /proc. */
@@ -115,13 +118,14 @@ static void push(struct kymo_connector *connector, struct kymo_task_event *event
         free(KYMO_TAKE_PTR(event->command));
         event->command_size = 0;
     }
-    connector->command_bytes += event->command_size;
-    if (events->count == EVENT_LIMIT || !KYMO_ARRAY_PUSH(events, *event)) {
+    if (events->count < EVENT_LIMIT && KYMO_ARRAY_PUSH(events, *event)) {
+        connector->command_bytes += event->command_size;
+    } else {
         free(event->command);
         events->lost++;
     }
-    if (events->count == RING_AT_EVENTS || kymo_is_crash(event->wait_status))
-        kymo_bell_ring(connector->options.bell);
+    if (events->count % READY_AT_EVENTS == 0 || kymo_is_crash(event->wait_status))
+        eventfd_write(connector->ready, 1);
 }
 
 static void inherit(struct kymo_map *pids, const struct kymo_task_event *fork)
@@ -146,8 +150,21 @@ static void accept_event(struct kymo_connector *connector, struct kymo_task_even
 
     bool wanted = event->kind == KYMO_TASK_EXEC ||
                   (event->kind == KYMO_TASK_FORK && kymo_map_get_number(&connector->nested, pid));
-    if (wanted && connector->unread.count < RING_AT_EVENTS)
+    if (wanted && connector->unread.count < READY_AT_EVENTS)
         (void)KYMO_ARRAY_PUSH(&connector->unread, *event);
+}
+
+/* What turns the connector's times, which are the machine's CLOCK_MONOTONIC, into kymo's. */
+static uint64_t clock_offset_ns(void)
+{
+    /* Being interrupted between two readings can only make their difference larger. */
+    int64_t least_ns = INT64_MAX;
+    for (int i = 0; i < 3; i++) {
+        uint64_t monotonic_ns = kymo_clock_read(CLOCK_MONOTONIC);
+        int64_t difference_ns = (int64_t)(kymo_clock_now() - monotonic_ns);
+        least_ns = KYMO_MIN(least_ns, difference_ns);
+    }
+    return (uint64_t)(least_ns + kymo_namespaces()->monotonic_offset_ns);
 }
 
 /* Reads some messages. False once there are no more. */
@@ -168,10 +185,7 @@ static bool receive(struct kymo_connector *connector)
         return true;
     }
 
-    /* The connector's clock is the machine's CLOCK_MONOTONIC. */
-    uint64_t monotonic_ns = kymo_clock_read(CLOCK_MONOTONIC);
-    uint64_t offset_ns =
-        kymo_clock_now() - monotonic_ns + (uint64_t)kymo_namespaces()->monotonic_offset_ns;
+    uint64_t offset_ns = clock_offset_ns();
     for (int i = 0; i < count; i++) {
         struct proc_event raw;
         struct kymo_task_event event;
@@ -192,7 +206,7 @@ static bool is_in_target(const struct kymo_connector *connector, pid_t pid, bool
     if (connector->cgroup)
         return kymo_cgroup_of(pid, cgroup, sizeof(cgroup)) &&
                kymo_cgroup_contains(connector->cgroup, cgroup);
-    return followed || connector->options.target->kind == KYMO_TARGET_MACHINE;
+    return followed || connector->target->kind == KYMO_TARGET_MACHINE;
 }
 
 /* Adds what only /proc knows to a copy of an event. False if there was nothing. */
@@ -209,8 +223,7 @@ static bool catch_details(const struct kymo_connector *connector, struct kymo_ta
             memcpy(event->command, command, event->command_size = size);
     }
     struct kymo_task_stat stat;
-    if (exec && !connector->options.processes_only &&
-        kymo_task_stat_read(event->pid, event->pid, &stat))
+    if (exec && !connector->skips_threads && kymo_task_stat_read(event->pid, event->pid, &stat))
         memcpy(event->name, stat.name, sizeof(event->name));
     struct kymo_task_status status;
     if (in_target && kymo_task_status_read(event->tid, &status))
@@ -301,26 +314,30 @@ static struct kymo_error *subscribe(struct kymo_connector *connector)
     int size = SOCKET_BYTES;
     if (setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &size, sizeof(size)) < 0)
         setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof(size));
-    connector->filtered = connector->options.processes_only;
-    if (connector->filtered)
-        filter_threads(fd);
     return NULL;
 }
 
-struct kymo_error *kymo_connector_create(const struct kymo_connector_options *options,
-                                         struct kymo_connector **out)
+struct kymo_error *kymo_connector_create(struct kymo_source *source, struct kymo_connector **out)
 {
     struct kymo_connector *connector = malloc(sizeof(*connector));
     if (!connector)
         return kymo_error_no_memory();
-    *connector = (struct kymo_connector){ *options, .socket = -1, .stop = eventfd(0, EFD_CLOEXEC) };
+    *connector = (struct kymo_connector){
+        .source = source,
+        .target = kymo_recorder_target(source->recorder),
+        .socket = -1,
+        .stop = eventfd(0, EFD_CLOEXEC),
+        .ready = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
+    };
     pthread_mutex_init(&connector->lock, NULL);
 
-    struct kymo_error *err = connector->stop < 0
+    struct kymo_error *err = connector->stop < 0 || connector->ready < 0
                                  ? kymo_error_from_errno(errno, "cannot create an eventfd")
                                  : subscribe(connector);
-    if (!err && options->target->kind == KYMO_TARGET_CGROUP)
-        err = kymo_cgroup_name(options->target->cgroup, &connector->cgroup);
+    if (!err)
+        err = kymo_source_watch(source, connector->ready);
+    if (!err && connector->target->kind == KYMO_TARGET_CGROUP)
+        err = kymo_cgroup_name(connector->target->cgroup, &connector->cgroup);
     if (!err)
         err = kymo_thread_start("kymo-procs", run, connector, &connector->thread);
     connector->running = !err;
@@ -344,6 +361,9 @@ void kymo_connector_destroy(struct kymo_connector *connector)
         send_request(connector->socket, PROC_CN_MCAST_IGNORE);
     kymo_close_fd(&connector->socket);
     kymo_close_fd(&connector->stop);
+    if (connector->ready >= 0)
+        kymo_source_unwatch(connector->source, connector->ready);
+    kymo_close_fd(&connector->ready);
     kymo_task_events_deinit(&connector->events);
     kymo_map_deinit(&connector->followed);
     kymo_map_deinit(&connector->nested);
@@ -351,6 +371,14 @@ void kymo_connector_destroy(struct kymo_connector *connector)
     free(connector->cgroup);
     pthread_mutex_destroy(&connector->lock);
     free(connector);
+}
+
+void kymo_connector_skip_threads(struct kymo_connector *connector)
+{
+    pthread_mutex_lock(&connector->lock);
+    connector->skips_threads = connector->filtered = true;
+    filter_threads(connector->socket);
+    pthread_mutex_unlock(&connector->lock);
 }
 
 void kymo_connector_follow(struct kymo_connector *connector, pid_t pid, bool nested)
@@ -369,17 +397,48 @@ static void clear(struct kymo_task_events *events)
     events->count = events->lost = 0;
 }
 
-void kymo_connector_take(struct kymo_connector *connector, struct kymo_task_events *events)
+void kymo_connector_await_exit(struct kymo_connector *connector, pid_t pid)
+{
+    struct kymo_task_stat stat;
+    if (kymo_task_stat_read(pid, pid, &stat) && !stat.is_exiting)
+        return;
+    uint64_t deadline_ns = kymo_clock_now() + LAST_REPORT_NS;
+    for (bool followed = true; followed && kymo_clock_now() < deadline_ns;) {
+        pthread_mutex_lock(&connector->lock);
+        receive(connector);
+        followed = kymo_map_get_number(&connector->followed, (uint64_t)pid);
+        pthread_mutex_unlock(&connector->lock);
+        if (followed)
+            usleep(100);
+    }
+}
+
+static int compare_times(const void *left, const void *right)
+{
+    const struct kymo_task_event *a = left, *b = right;
+    return KYMO_COMPARE(a->time_ns, b->time_ns);
+}
+
+void kymo_connector_take(struct kymo_connector *connector, uint64_t until_ns,
+                         struct kymo_task_events *events)
 {
     clear(events);
     pthread_mutex_lock(&connector->lock);
     while (receive(connector) && connector->events.count < EVENT_LIMIT) {
     }
-    struct kymo_task_events spare = *events;
-    *events = connector->events;
-    connector->events = spare;
-    connector->command_bytes = 0;
+    size_t kept = 0;
+    KYMO_ARRAY_FOREACH(event, &connector->events) {
+        if (event->time_ns <= until_ns && KYMO_ARRAY_PUSH(events, *event))
+            connector->command_bytes -= event->command_size;
+        else
+            connector->events.items[kept++] = *event;
+    }
+    connector->events.count = kept;
+    events->lost = connector->events.lost;
+    connector->events.lost = 0;
     pthread_mutex_unlock(&connector->lock);
+    if (events->count)
+        qsort(events->items, events->count, sizeof(*events->items), compare_times);
 }
 
 void kymo_task_events_deinit(struct kymo_task_events *events)

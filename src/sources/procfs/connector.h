@@ -9,8 +9,7 @@
 
 #include "base/array.h"
 #include "base/proc.h"
-#include "recorder/target.h"
-#include "recorder/thread.h"
+#include "recorder/source.h"
 
 struct kymo_task_event {
     enum kymo_task_event_kind {
@@ -37,26 +36,30 @@ struct kymo_task_events {
     uint64_t lost; /* at least this many */
 };
 
-struct kymo_connector_options {
-    const struct kymo_target *target; /* borrowed */
-    bool processes_only;              /* another feed reports threads and names */
-    struct kymo_bell *bell;           /* rung for a crash, and when much has gathered */
-};
-
 struct kymo_connector;
 
-struct kymo_error *kymo_connector_create(const struct kymo_connector_options *options,
-                                         struct kymo_connector **out);
+/* The source, which is borrowed, is drained for a crash and when much has gathered. */
+struct kymo_error *kymo_connector_create(struct kymo_source *source, struct kymo_connector **out);
 void kymo_connector_destroy(struct kymo_connector *connector);
+
+/* Says that another feed reports threads and names. */
+void kymo_connector_skip_threads(struct kymo_connector *connector);
 
 /* Names a process of the target that is older than the connector. */
 void kymo_connector_follow(struct kymo_connector *connector, pid_t pid, bool nested);
 
 /*
- * Frees what `events` holds and fills it with what has happened since, oldest first. An event
- * comes a second time if details of it were caught.
+ * The kernel tells a process's parent of its end before it tells the connector. If a followed
+ * process is ending, this waits a moment for the report.
  */
-void kymo_connector_take(struct kymo_connector *connector, struct kymo_task_events *events);
+void kymo_connector_await_exit(struct kymo_connector *connector, pid_t pid);
+
+/*
+ * Frees what `events` holds and fills it with what has happened up to `until_ns`, oldest first.
+ * An event comes a second time if details of it were caught.
+ */
+void kymo_connector_take(struct kymo_connector *connector, uint64_t until_ns,
+                         struct kymo_task_events *events);
 
 void kymo_task_events_deinit(struct kymo_task_events *events);
 

@@ -225,10 +225,10 @@ static void publish_due(struct flushing *flushing, bool snapshot_only)
     flushing->due.count = 0;
 }
 
-void kymo_lives_flush(struct kymo_lives *lives, enum kymo_flush flush)
+void kymo_lives_flush(struct kymo_lives *lives, enum kymo_flush flush, uint64_t complete_ns)
 {
     /* For a moment after a life ends, other reports of it may come. */
-    uint64_t until_ns = kymo_clock_before(kymo_clock_now(), SETTLE_NS);
+    uint64_t until_ns = kymo_clock_before(complete_ns, SETTLE_NS);
     struct flushing flushing = { lives, flush == KYMO_FLUSH_FINAL ? UINT64_MAX : until_ns, { 0 } };
     kymo_map_remove_if(&lives->open, take_if_over, &flushing);
     publish_due(&flushing, false);

@@ -27,5 +27,8 @@ void kymo_lives_follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns, ui
 void kymo_lives_note_status(struct kymo_lives *lives, pid_t pid, pid_t tid, int wait_status,
                             uint64_t time_ns);
 
-/* Publishes the lives that have ended and, where a trace ends, those that have not. */
-void kymo_lives_flush(struct kymo_lives *lives, enum kymo_flush flush);
+/*
+ * Publishes the lives that have ended and, where a trace ends, those that have not. The feeds have
+ * been read up to `complete_ns`.
+ */
+void kymo_lives_flush(struct kymo_lives *lives, enum kymo_flush flush, uint64_t complete_ns);

@@ -1,14 +1,17 @@
 #include "sources/procfs/procs.h"
 
 #include <event2/event.h>
+#include <signal.h>
 
 #include "recorder/recorder.h"
+#include "sources/perf/feed.h"
 #include "sources/procfs/connector.h"
 #include "sources/procfs/scan.h"
 
+#define RING_SIZE (64 * KYMO_KIB)
+#define RING_LIMIT (2 * KYMO_MIB)
+#define EXEC_LASTS_NS KYMO_MILLISECOND
 #define POLL_NS (10 * KYMO_MILLISECOND)
-/* How long to wait, at the end, for the status of a command that has just been reaped. */
-#define LAST_STATUS_NS (100 * KYMO_MILLISECOND)
 
 struct procs {
     struct kymo_source source;
@@ -17,18 +20,20 @@ struct procs {
     const struct kymo_target *target;
     struct kymo_lives lives;
 
+    struct kymo_perf_feed *perf;
+
     struct kymo_connector *connector;
     struct kymo_task_events events;
-    struct kymo_bell bell;
+    size_t events_applied;
 
     bool polling;
     struct kymo_poller poller;
     struct event *poll_timer;
 
-    bool whole_machine; /* the feeds also cover what is outside the target */
+    bool whole_machine;  /* tasks outside the target are named too */
+    bool perf_inherited; /* perf follows only the target's own tasks */
     bool scan_due;
-    bool root_started, root_exited;
-    bool drained; /* the drain thread's */
+    bool root_started;
 };
 
 static struct procs *procs_of(struct kymo_source *source)
@@ -62,7 +67,11 @@ static void on_connector_event(struct procs *procs, const struct kymo_task_event
         on_fork(procs, event);
         break;
     case KYMO_TASK_EXEC:
-        on_exec(procs, event->pid, event->name, event->time_ns);
+        /* perf has the same exec with an earlier time, and always with its name. */
+        if (procs->perf)
+            kymo_catalog_note_name(catalog, event->pid, event->pid, event->name, event->time_ns);
+        else
+            on_exec(procs, event->pid, event->name, event->time_ns);
         kymo_catalog_note_command(catalog, event->pid, event->command, event->command_size,
                                   event->time_ns);
         break;
@@ -76,7 +85,6 @@ static void on_connector_event(struct procs *procs, const struct kymo_task_event
         kymo_catalog_note_exit(catalog, event->pid, event->tid, event->time_ns);
         kymo_lives_note_status(&procs->lives, event->pid, event->tid, event->wait_status,
                                event->time_ns);
-        procs->root_exited |= event->tid == procs->target->pid;
         break;
     }
     if (event->inner_tid)
@@ -90,15 +98,92 @@ static void note_loss(struct procs *procs, uint64_t events)
     procs->scan_due |= events != 0;
 }
 
-static void read_feeds(void *context)
+static void apply_connector_events(struct procs *procs, uint64_t until_ns)
+{
+    const struct kymo_task_events *events = &procs->events;
+    while (procs->events_applied < events->count &&
+           events->items[procs->events_applied].time_ns <= until_ns)
+        on_connector_event(procs, &events->items[procs->events_applied++]);
+}
+
+/* Without the connector, what only /proc knows must be read as soon as perf reports a task. */
+static void catch_command(struct procs *procs, const struct kymo_perf_record *exec)
+{
+    const struct kymo_process *process =
+        kymo_catalog_process(procs->catalog, exec->pid, exec->time_ns);
+    /* The record comes early in the exec, before the arguments are in place. */
+    while (process && process->in_target && !kymo_scan_command(procs->catalog, exec->pid) &&
+           kymo_clock_now() < exec->time_ns + EXEC_LASTS_NS && tgkill(exec->pid, exec->pid, 0) == 0)
+        usleep(20);
+}
+
+static void catch_inner_tid(struct procs *procs, const struct kymo_perf_record *fork)
+{
+    const struct kymo_process *process =
+        kymo_catalog_process(procs->catalog, fork->pid, fork->time_ns);
+    struct kymo_task_status status;
+    if (process && process->in_target &&
+        (fork->pid == fork->tid || kymo_process_is_nested(process)) &&
+        kymo_task_status_read(fork->tid, &status) && status.pid == fork->pid && status.inner_tid)
+        kymo_catalog_note_inner_tid(procs->catalog, fork->pid, fork->tid, status.inner_tid,
+                                    fork->time_ns);
+}
+
+static void on_perf_exit(struct procs *procs, const struct kymo_perf_record *exit)
+{
+    /* An inherited event also reports an exit when its task runs a setuid program. */
+    struct kymo_task_stat stat;
+    if (procs->perf_inherited && exit->pid == exit->tid &&
+        kymo_task_stat_read(exit->pid, exit->pid, &stat) && !stat.is_exiting &&
+        stat.start_ns <= exit->time_ns) {
+        on_exec(procs, exit->pid, stat.name, exit->time_ns);
+        return;
+    }
+    kymo_catalog_note_exit(procs->catalog, exit->pid, exit->tid, exit->time_ns);
+    if (exit->pid == exit->tid)
+        kymo_lives_follow(&procs->lives, exit->pid, exit->time_ns, 0);
+}
+
+static void on_perf_record(void *context, const struct kymo_perf_record *record)
 {
     struct procs *procs = context;
-    if (!procs->connector)
+    apply_connector_events(procs, record->time_ns);
+    if (record->type == PERF_RECORD_LOST)
+        note_loss(procs, record->lost);
+    /* A task outside this pid namespace has no id here. */
+    if (record->pid <= 0 || record->tid <= 0)
         return;
-    kymo_connector_take(procs->connector, &procs->events);
-    KYMO_ARRAY_FOREACH(event, &procs->events)
-        on_connector_event(procs, event);
+
+    if (record->type == PERF_RECORD_FORK) {
+        on_fork(procs, &(struct kymo_task_event){ KYMO_TASK_FORK, record->pid, record->tid,
+                                                  record->other.pid, record->other.tid,
+                                                  .time_ns = record->time_ns });
+        if (!procs->connector)
+            catch_inner_tid(procs, record);
+    } else if (record->type == PERF_RECORD_COMM && record->misc & PERF_RECORD_MISC_COMM_EXEC) {
+        on_exec(procs, record->pid, record->comm, record->time_ns);
+        if (!procs->connector)
+            catch_command(procs, record);
+    } else if (record->type == PERF_RECORD_COMM) {
+        kymo_catalog_note_name(procs->catalog, record->pid, record->tid, record->comm,
+                               record->time_ns);
+    } else if (record->type == PERF_RECORD_EXIT) {
+        on_perf_exit(procs, record);
+    }
+}
+
+/* Applies both feeds, merged by time. Returns how far they are complete. */
+static uint64_t read_feeds(struct procs *procs, enum kymo_flush flush)
+{
+    uint64_t complete_ns = procs->perf ? kymo_perf_feed_claim(procs->perf) : kymo_clock_now();
+    procs->events_applied = 0;
+    if (procs->connector)
+        kymo_connector_take(procs->connector, complete_ns, &procs->events);
+    if (procs->perf)
+        kymo_perf_feed_reduce(procs->perf, flush, on_perf_record, procs);
+    apply_connector_events(procs, complete_ns);
     note_loss(procs, procs->events.lost);
+    return complete_ns;
 }
 
 static void follow(struct kymo_process *process, void *connector)
@@ -141,10 +226,45 @@ static struct kymo_error *start_polling(struct procs *procs)
                                                                        : kymo_error_no_memory();
 }
 
+static struct kymo_error *create_perf(struct procs *procs)
+{
+    static const struct kymo_target machine = { .kind = KYMO_TARGET_MACHINE };
+    struct kymo_perf_event event = kymo_perf_event_dummy();
+    event.attr.task = event.attr.comm = event.attr.comm_exec = true;
+    struct kymo_perf_feed_config config = {
+        .target = &machine,
+        .events = &event,
+        .event_count = 1,
+        .ring_size = RING_SIZE,
+        .ring_limit = RING_LIMIT,
+        .prompt = !procs->connector,
+    };
+    struct kymo_error *err = kymo_perf_event_check(&event, KYMO_TARGET_MACHINE);
+    procs->whole_machine |= !err;
+    if (err && kymo_perf_follows_threads(procs->target->kind)) {
+        kymo_error_destroy(err);
+        err = kymo_perf_event_check(&event, procs->target->kind);
+        config.target = procs->target;
+        procs->perf_inherited = true;
+    }
+    return err ? err : kymo_perf_feed_create(&config, &procs->perf);
+}
+
+static struct kymo_error *start_perf(struct procs *procs)
+{
+    struct kymo_error *err = create_perf(procs);
+    if (!err)
+        err = kymo_perf_feed_start(procs->perf, &procs->source);
+    if (err)
+        kymo_perf_feed_destroy(KYMO_TAKE_PTR(procs->perf));
+    else if (procs->connector && !procs->perf_inherited)
+        kymo_connector_skip_threads(procs->connector);
+    return err;
+}
+
 static struct kymo_error *start_connector(struct procs *procs)
 {
-    struct kymo_connector_options options = { procs->target, false, &procs->bell };
-    struct kymo_error *err = kymo_connector_create(&options, &procs->connector);
+    struct kymo_error *err = kymo_connector_create(&procs->source, &procs->connector);
     if (err)
         return err;
     if (procs->target->pid)
@@ -171,27 +291,30 @@ static struct kymo_error *try_feed(struct procs *procs, enum kymo_procs_feed fee
 static struct kymo_error *start(struct kymo_source *source)
 {
     struct procs *procs = procs_of(source);
-    struct kymo_error *err =
-        kymo_bell_init(&procs->bell, kymo_recorder_loop(source->recorder), read_feeds, procs);
+    /* Other users get no scheduling data about the rest of the machine, so need no names. */
+    procs->whole_machine = geteuid() == 0;
+    struct kymo_error *err = try_feed(procs, KYMO_PROCS_CONNECTOR, start_connector);
     if (!err)
-        err = try_feed(procs, KYMO_PROCS_CONNECTOR, start_connector);
+        err = try_feed(procs, KYMO_PROCS_PERF, start_perf);
     if (err)
         return err;
 
-    /* Other users get no scheduling data about the rest of the machine, so need no names. */
-    procs->whole_machine = geteuid() == 0;
     procs->scan_due = procs->whole_machine || procs->target->kind != KYMO_TARGET_COMMAND;
     if (procs->target->pid)
         kymo_lives_follow(&procs->lives, procs->target->pid, kymo_clock_now(), 0);
-    return procs->connector ? NULL : start_polling(procs);
+    return procs->connector || procs->perf ? NULL : start_polling(procs);
 }
 
-/* The first reduce, which scans /proc, comes as soon as the command has been let go. */
+/*
+ * Between ticks this is called at the start, which has /proc scanned as soon as the command has
+ * been let go, and then only when a feed has something that should not wait.
+ */
 static void drain(struct kymo_source *source, struct kymo_drain *drain)
 {
     struct procs *procs = procs_of(source);
-    drain->reduce |= !procs->drained;
-    procs->drained = true;
+    if (procs->perf)
+        kymo_perf_feed_drain(procs->perf, drain);
+    drain->reduce = true;
 }
 
 static void reduce(struct kymo_source *source, enum kymo_flush flush)
@@ -201,13 +324,13 @@ static void reduce(struct kymo_source *source, enum kymo_flush flush)
         procs->root_started = true;
         kymo_lives_follow(&procs->lives, procs->target->pid, kymo_clock_now(), kymo_clock_now());
     }
-    read_feeds(procs);
+    uint64_t complete_ns = read_feeds(procs, flush);
     if (procs->scan_due)
         scan(procs);
     if (procs->polling)
         kymo_poller_poll(&procs->poller, false);
     if (flush)
-        kymo_lives_flush(&procs->lives, flush);
+        kymo_lives_flush(&procs->lives, flush, complete_ns);
 }
 
 static void stop(struct kymo_source *source)
@@ -215,17 +338,10 @@ static void stop(struct kymo_source *source)
     struct procs *procs = procs_of(source);
     if (procs->poll_timer)
         event_del(procs->poll_timer);
-    if (!procs->connector || !procs->target->pid)
-        return;
-
-    /* The kernel tells a process's parent of its end before it tells the connector. */
-    struct kymo_task_stat stat;
-    if (kymo_task_stat_read(procs->target->pid, procs->target->pid, &stat) && stat.state != 'Z')
-        return;
-    uint64_t deadline_ns = kymo_clock_now() + LAST_STATUS_NS;
-    for (read_feeds(procs); !procs->root_exited && kymo_clock_now() < deadline_ns;
-         read_feeds(procs))
-        usleep(100);
+    if (procs->connector && procs->target->pid)
+        kymo_connector_await_exit(procs->connector, procs->target->pid);
+    if (procs->perf)
+        kymo_monitor_close(kymo_perf_feed_monitor(procs->perf));
 }
 
 static void destroy(struct kymo_source *source)
@@ -233,7 +349,7 @@ static void destroy(struct kymo_source *source)
     struct procs *procs = procs_of(source);
     kymo_connector_destroy(procs->connector);
     kymo_task_events_deinit(&procs->events);
-    kymo_bell_deinit(&procs->bell);
+    kymo_perf_feed_destroy(procs->perf);
     if (procs->poll_timer)
         event_free(procs->poll_timer);
     kymo_poller_deinit(&procs->poller);

@@ -158,7 +158,7 @@ static bool drop_if_gone(struct kymo_map_entry *slot, void *context)
     task->read_ns = poll->now_ns;
     if (found && strcmp(stat.name, task->name) != 0)
         note_name(poll, task, stat.name);
-    if (found && stat.state != 'Z' && stat.state != 'X')
+    if (found && !stat.is_exiting)
         return false;
 
     struct kymo_lives *lives = poll->poller->lives;

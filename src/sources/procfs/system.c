@@ -27,7 +27,6 @@ struct system {
     uint64_t began_ns, due_ns, keyframe_ns;
     bool scans; /* no source tells the catalog of new processes */
     bool stopped;
-    bool drained; /* the drain thread's */
 };
 
 static struct system *system_of(struct kymo_source *source)
@@ -128,12 +127,10 @@ static void on_timer(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, voi
     poll_due(system, KYMO_FLUSH_NONE);
 }
 
-/* The first poll comes as soon as the command has been let go. */
-static void drain(struct kymo_source *source, struct kymo_drain *drain)
+/* The one call that is not at a tick comes as soon as the command has been let go. */
+static void drain(KYMO_UNUSED struct kymo_source *source, struct kymo_drain *drain)
 {
-    struct system *system = system_of(source);
-    drain->reduce |= !system->drained;
-    system->drained = true;
+    drain->reduce = true;
 }
 
 static void reduce(struct kymo_source *source, enum kymo_flush flush)
