@@ -1,5 +1,5 @@
 /*
- * Recovers the x86-64 frame pointer of a thread that shows only its sp and pc.
+ * Finds an x86-64 frame where neither call frame information nor a frame pointer leads to it.
  *
  * It searches the stack for the function's return address. A stack also holds stale ones, so a
  * candidate must follow a call that can have led to this function.
@@ -13,3 +13,7 @@
  */
 bool kymo_frame_search(struct kymo_space *space, struct kymo_frame frame, struct kymo_cursor stack,
                        uint64_t *offset);
+
+/* The same for a small function that keeps no frame pointer: sets its return address's offset. */
+bool kymo_frame_search_leaf(struct kymo_space *space, struct kymo_frame frame,
+                            struct kymo_cursor stack, uint64_t *offset);

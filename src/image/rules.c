@@ -130,8 +130,7 @@ void kymo_rule_table_unlock(struct kymo_rule_table *rules)
         kymo_table_unlock(rules->image, &rules->table);
 }
 
-/* The rule where a function has no frame, and has pushed `pushed` bytes. */
-static struct kymo_rule frameless(unsigned machine, int32_t pushed)
+struct kymo_rule kymo_rule_frameless(unsigned machine, int32_t pushed)
 {
     struct kymo_rule rule = { .cfa = { pushed + 8, KYMO_BASE_SP, false },
                               .pc = { -8, KYMO_BASE_CFA, true },
@@ -181,11 +180,13 @@ bool kymo_returns_from_signal(unsigned machine, const uint8_t *code)
 static struct kymo_rule rule_from_code(unsigned machine, const uint8_t *code)
 {
     if (machine == EM_AARCH64)
-        return STARTS_WITH(code, "\xc0\x03\x5f\xd6") ? frameless(machine, 0) : no_rule; /* ret */
+        return STARTS_WITH(code, "\xc0\x03\x5f\xd6") ? kymo_rule_frameless(machine, 0)
+                                                     : no_rule; /* ret */
     /* push %rbp, ret, endbr64 */
     if (code[0] == 0x55 || code[0] == 0xc3 || STARTS_WITH(code, "\xf3\x0f\x1e\xfa"))
-        return frameless(machine, 0);
-    return STARTS_WITH(code, "\x48\x89\xe5") ? frameless(machine, 8) : no_rule; /* mov %rsp, %rbp */
+        return kymo_rule_frameless(machine, 0);
+    return STARTS_WITH(code, "\x48\x89\xe5") ? kymo_rule_frameless(machine, 8)
+                                             : no_rule; /* mov %rsp, %rbp */
 }
 
 /* A lazy x86-64 stub pushes and jumps to the first one, which pushes and jumps again. */
@@ -215,7 +216,7 @@ static struct kymo_rule compile(struct kymo_rule_table *rules, uint64_t address)
         return (struct kymo_rule){ .kind = KYMO_RULE_OUTERMOST };
     for (size_t i = 0; i < rules->plt_count; i++)
         if (address - rules->plts[i].start < rules->plts[i].size)
-            return frameless(machine, pushed_in_plt(code));
+            return kymo_rule_frameless(machine, pushed_in_plt(code));
     return rule_from_code(machine, code);
 }
 

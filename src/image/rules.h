@@ -52,6 +52,9 @@ void kymo_rule_table_unlock(struct kymo_rule_table *rules);
 /* Valid until the next call. */
 const struct kymo_rule *kymo_rule_table_find(struct kymo_rule_table *rules, uint64_t address);
 
+/* The rule where a function has no frame, and has pushed `pushed` bytes. */
+struct kymo_rule kymo_rule_frameless(unsigned machine, int32_t pushed);
+
 /* As much code as is ever looked at. */
 #define KYMO_CODE_BYTES 16
 

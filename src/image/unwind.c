@@ -31,6 +31,7 @@ struct walk {
     bool followed_fp; /* it was reached through a frame pointer */
     struct kymo_frame frame;
     const struct kymo_rule *rule;
+    struct kymo_rule guessed_rule;
 
     /* Neighbouring frames are mostly in one mapping. */
     struct kymo_mapping mapping;
@@ -207,14 +208,31 @@ static inline enum outcome step(struct walk *walk)
     return STEPPED;
 }
 
+static struct kymo_cursor rest_of_stack(const struct walk *walk)
+{
+    struct kymo_cursor stack = kymo_cursor_over(walk->sample->stack, walk->sample->stack_size);
+    kymo_cursor_bytes(&stack, walk->bases[KYMO_BASE_SP] - walk->sample->registers.sp);
+    return stack;
+}
+
+/* Assembly and a C library's start files often have no CFI, and no frame pointer either. */
+static void guess_leaf_rule(struct walk *walk)
+{
+    uint64_t caller, offset;
+    struct kymo_term above_fp = { 8, KYMO_BASE_FP, true };
+    enum outcome outcome = evaluate(walk, above_fp, &caller);
+    if (outcome == PAST_COPY || (outcome == STEPPED && kymo_space_find(walk->space, caller)) ||
+        !kymo_frame_search_leaf(walk->space, walk->frame, rest_of_stack(walk), &offset))
+        return;
+    walk->guessed_rule = kymo_rule_frameless(EM_X86_64, (int32_t)offset);
+    walk->rule = &walk->guessed_rule;
+}
+
 static bool recover_fp(struct walk *walk)
 {
-    const struct kymo_stack_sample *sample = walk->sample;
-    struct kymo_cursor stack = kymo_cursor_over(sample->stack, sample->stack_size);
     uint64_t sp = walk->bases[KYMO_BASE_SP], offset;
-    kymo_cursor_bytes(&stack, sp - sample->registers.sp);
     if (walk->is_arm || !walk->rules ||
-        !kymo_frame_search(walk->space, walk->frame, stack, &offset))
+        !kymo_frame_search(walk->space, walk->frame, rest_of_stack(walk), &offset))
         return false;
     set_base(walk, KYMO_BASE_FP, sp + offset);
     return true;
@@ -307,6 +325,8 @@ size_t kymo_unwind(struct kymo_space *space, const struct kymo_stack_sample *sam
             break;
         }
         frames[count++] = walk.frame;
+        if (walk.interrupted && walk.rule == &frame_pointer_rule && walk.rules && !walk.is_arm)
+            guess_leaf_rule(&walk);
         do
             outcome = step(&walk);
         while (outcome == NEEDS_FP && recover_fp(&walk));

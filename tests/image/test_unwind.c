@@ -8,6 +8,18 @@ static void assert_has(const char *stack, const char *part)
         fail_msg("no \"%s\" in:%s", part, stack);
 }
 
+/* Steps until the stack starts with `function`, and returns it. */
+static const char *step_into(const char *function)
+{
+    const char *stack;
+    do {
+        assert_true(tracee_step(&tracee));
+        tracee_sample(&tracee);
+        stack = stack_text(tracee.space, &tracee.sample);
+    } while (strncmp(stack, function, strlen(function)) != 0);
+    return stack;
+}
+
 /* Checks the stack at every instruction between the two stops, and that some held each of `seen`.
  */
 static void step_through(const char *program, const char *const *seen)
@@ -96,6 +108,18 @@ TEST(frame_pointers_serve_where_there_is_no_cfi)
     tracee_end(&tracee);
 }
 
+#ifdef __x86_64__
+TEST(a_leaf_with_neither_cfi_nor_frame_pointer_is_left_by_its_return_address)
+{
+    tracee_start(&tracee, (const char *[]){ PROGRAM("bare"), NULL });
+    step_into(" on_signal ");
+    const char *stack = step_into(" leaf ");
+    assert_has(stack, " leaf on_signal ");
+    assert_has(stack, " _start COMPLETE");
+    tracee_end(&tracee);
+}
+#endif
+
 TEST(a_stripped_program_keeps_its_frames_and_build_id)
 {
     tracee_start(&tracee, (const char *[]){ PROGRAM("stripped"), "20", NULL });
@@ -135,10 +159,7 @@ static const char *deep_stack(const char *program, const char *depth, bool with_
 {
     tracee_start(&tracee, (const char *[]){ program, depth, NULL });
     /* Out of libc, which may use the frame pointer for something else. */
-    do {
-        tracee_step(&tracee);
-        tracee_sample(&tracee);
-    } while (strncmp(stack_text(tracee.space, &tracee.sample), " recurse ", 9) != 0);
+    step_into(" recurse ");
 
     tracee.sample.stack_size = 8 * KYMO_KIB;
     tracee.sample.chain_count *= with_chain;
@@ -279,6 +300,7 @@ int main(void)
         CACHE_TEST(the_room_for_frames_is_respected),
 #ifdef __x86_64__
         CACHE_TEST(sp_and_pc_are_enough),
+        CACHE_TEST(a_leaf_with_neither_cfi_nor_frame_pointer_is_left_by_its_return_address),
 #endif
         CACHE_TEST(any_registers_and_bytes_end_the_walk),
         CACHE_TEST(rules_are_compiled_once_and_survive_eviction),

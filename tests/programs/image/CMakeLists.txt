@@ -25,6 +25,11 @@ image_calls(no-cfi SOURCES leaf.c
             COMPILE -O0 -g0 -fno-omit-frame-pointer -fno-asynchronous-unwind-tables -fno-unwind-tables)
 image_calls(debug-frame SOURCES leaf.c
             COMPILE -g -fno-asynchronous-unwind-tables -fno-unwind-tables LINK -gz)
+add_library(image-bare-leaf OBJECT leaf.c)
+kymo_make_plain(image-bare-leaf)
+target_compile_options(image-bare-leaf PRIVATE
+                       "SHELL:-O2 -g0 -fomit-frame-pointer -fno-asynchronous-unwind-tables")
+image_calls(bare SOURCES $<TARGET_OBJECTS:image-bare-leaf>)
 
 foreach(linker gold lld)
     find_program(LINKER_${linker} ld.${linker})
