@@ -8,6 +8,7 @@
 #define MIN_ENTRY_BYTES 24
 /* How long the code at a program's entry point is taken to be, when nothing says. */
 #define ENTRY_CODE_BYTES 96
+#define TRAMPOLINE_BYTES 9 /* on x86-64, and one more than on arm64 */
 #define MAX_PLT_SECTIONS 4
 
 struct range {
@@ -208,9 +209,11 @@ static struct kymo_rule compile(struct kymo_rule_table *rules, uint64_t address)
     if (described && (machine != EM_AARCH64 || rule.kind != KYMO_RULE_SIGNAL))
         return rule;
 
-    uint8_t code[KYMO_CODE_BYTES] = { 0 };
+    /* A thread that is in rt_sigreturn has its pc just after the trampoline. */
+    uint8_t code[KYMO_CODE_BYTES] = { 0 }, before[KYMO_CODE_BYTES] = { 0 };
     kymo_image_read(image, address, code, sizeof(code));
-    if (kymo_returns_from_signal(machine, code))
+    kymo_image_read(image, address - TRAMPOLINE_BYTES, before, sizeof(before));
+    if (kymo_returns_from_signal(machine, code) || kymo_returns_from_signal(machine, before))
         return signal_frame(machine);
     if (image->layout.entry && address - image->layout.entry < ENTRY_CODE_BYTES)
         return (struct kymo_rule){ .kind = KYMO_RULE_OUTERMOST };

@@ -44,8 +44,10 @@ static bool ask_kernel(struct kymo_symbols *symbols, uint64_t address)
     /* A very long name has lost its offset. */
     const char *plus = strchrnul(name.text, '+'), *digits = plus + (*plus != '\0');
     uint64_t offset = kymo_parse_hex(&digits);
-    kymo_symbols_add(symbols, (struct kymo_symbol){ address - offset, offset + 1, false, 0 },
-                     name.text, (size_t)(plus - name.text));
+    /* The kernel gives one alias, and for memcpy and the like it is the one for its boot code. */
+    const char *start = name.text + (strncmp(name.text, "__pi_", 5) == 0 ? 5 : 0);
+    kymo_symbols_add(symbols, (struct kymo_symbol){ address - offset, offset + 1, false, 0 }, start,
+                     (size_t)(plus - start));
     kymo_symbols_sort(symbols);
     return true;
 }

@@ -185,9 +185,9 @@ TEST(asking_the_kernel_agrees_with_kallsyms)
         uint64_t start = 0;
         assert_true(kymo_binary_symbol(kymo_binary_kernel(cache), symbol->start, &scratch, &start));
         assert_int_equal(start, symbol->start);
-        if (symbol[-1].start != start && symbol[1].start != start)
-            assert_string_equal(kymo_buffer_text(&scratch),
-                                (char *)listed.names.data + symbol->name);
+        const char *name = (char *)listed.names.data + symbol->name;
+        if (symbol[-1].start != start && symbol[1].start != start && !strstr(name, "__pi_"))
+            assert_string_equal(kymo_buffer_text(&scratch), name);
     }
     assert_string_equal(name_at(kymo_binary_kernel(cache), 0x400000), "");
     assert_in_range(kymo_image_cache_usage(cache).bytes, 1, 8 * KYMO_KIB);

@@ -118,6 +118,15 @@ TEST(a_leaf_with_neither_cfi_nor_frame_pointer_is_left_by_its_return_address)
     assert_has(stack, " _start COMPLETE");
     tracee_end(&tracee);
 }
+
+TEST(a_thread_inside_sigreturn_is_unwound)
+{
+    tracee_start(&tracee, (const char *[]){ PROGRAM("static"), NULL });
+    step_into(" __restore_rt ");
+    tracee.sample.registers.pc += 9; /* past its mov and its syscall */
+    assert_has(stack_text(tracee.space, &tracee.sample), "raise middle outer main ");
+    tracee_end(&tracee);
+}
 #endif
 
 TEST(a_stripped_program_keeps_its_frames_and_build_id)
@@ -300,6 +309,7 @@ int main(void)
         CACHE_TEST(the_room_for_frames_is_respected),
 #ifdef __x86_64__
         CACHE_TEST(sp_and_pc_are_enough),
+        CACHE_TEST(a_thread_inside_sigreturn_is_unwound),
         CACHE_TEST(a_leaf_with_neither_cfi_nor_frame_pointer_is_left_by_its_return_address),
 #endif
         CACHE_TEST(any_registers_and_bytes_end_the_walk),
