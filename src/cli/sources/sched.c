@@ -1,4 +1,5 @@
 #include "cli/wiring.h"
+#include "sources/perf/switches.h"
 #include "sources/sched/ftrace.h"
 
 /* Without --sched-backend, the first of these that can run is used. */
@@ -8,6 +9,7 @@ static const struct backend {
     const char *lacks; /* what the user should know when it stands in for the first; or NULL */
 } backends[] = {
     { "ftrace", kymo_ftrace_sched_create, NULL },
+    { "perf", kymo_perf_sched_create, "shows only the target's threads, with no wakings" },
 };
 
 static const struct backend *chosen;
@@ -43,7 +45,8 @@ static struct kymo_error *create(struct kymo_recorder *recorder, struct kymo_sou
 }
 
 static const struct kymo_option options[] = {
-    { "sched-backend", 0, "NAME", "ftrace (default: the first that can run)", parse_backend, NULL },
+    { "sched-backend", 0, "NAME", "ftrace or perf (default: the first that can run)", parse_backend,
+      NULL },
     { 0 },
 };
 

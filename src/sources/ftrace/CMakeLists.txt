@@ -1,1 +1,1 @@
-kymo_folder(USES base trace recorder PACKAGES libtraceevent libevent_core)
+kymo_folder(USES base trace image recorder PACKAGES libtraceevent libevent_core)

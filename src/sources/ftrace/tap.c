@@ -14,7 +14,7 @@
 static const size_t most_cpu_bytes[] = {
     [KYMO_FEED_SHARED] = 4 * KYMO_MIB,
     [KYMO_FEED_BULK] = 8 * KYMO_MIB,
-    [KYMO_FEED_URGENT] = 64 * KYMO_KIB,
+    [KYMO_FEED_URGENT] = 256 * KYMO_KIB,
 };
 
 /* Those that are there, online or not. Virtual machines often have many more possible ones. */
@@ -75,6 +75,7 @@ struct kymo_error *kymo_tap_init(struct kymo_tap *tap, enum kymo_feed_kind kind)
     struct kymo_error *err = kymo_instance_create(&config, &tap->instance);
     if (err)
         return err;
+    tap->urgent = urgent;
     tap->dispatch.layout = tap->instance->layout;
     tap->dispatch.offset_ns = kymo_namespaces()->boottime_offset_ns;
     /* The kernel's pages and the reader's spare, and some for what arrives meanwhile. */
@@ -148,12 +149,15 @@ void kymo_tap_drain(struct kymo_tap *tap, struct kymo_drain *drain)
         if (all || tap->pipes[i].revents)
             kymo_cpu_reader_drain(&tap->readers[i], tap->pool, tap->cpu_pages);
     }
-    drain->reduce |= kymo_page_pool_commit(tap->pool);
-    if (drain->flush == KYMO_FLUSH_TICK) {
+    bool any = kymo_page_pool_commit(tap->pool);
+    drain->reduce |= any;
+    if (drain->flush == KYMO_FLUSH_TICK)
         kymo_page_pool_trim(tap->pool);
-        /* A pipe that cannot be watched is still read at every tick. */
+    /* A pipe that is not watched is still read at every tick, which bounds a flood's wake-ups. */
+    if (any && tap->urgent)
+        kymo_tap_detach(tap);
+    else if (drain->flush == KYMO_FLUSH_TICK)
         kymo_error_destroy(watch_new_pipes(tap));
-    }
 
     /* The kernel wakes once for each poll that found nothing, so this one asks for the next. */
     if (tap->by_timer)

@@ -22,6 +22,7 @@ struct kymo_tap {
     struct kymo_cpu_reader *readers;
     struct pollfd *pipes; /* one for each reader; the descriptor is -1 until it is watched */
     size_t reader_count, cpu_pages;
+    bool urgent;
     bool by_timer; /* this kernel's poll ignores the watermark */
     _Atomic uint64_t complete_ns;
     atomic_bool finished;

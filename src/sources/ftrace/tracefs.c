@@ -13,6 +13,7 @@
 #include "base/file.h"
 #include "base/proc.h"
 #include "base/units.h"
+#include "sources/ftrace/known.h"
 
 #define PREFIX "kymo-"
 #define NAME_DIGITS 16
@@ -211,7 +212,11 @@ struct kymo_error *kymo_instance_enable(struct kymo_instance *instance, const ch
     if (err && err->errnum == EINVAL)
         return kymo_error_first(filter_error(instance->folder, path, event, filter), err);
     snprintf(path, sizeof(path), "events/%s/enable", event);
-    return err ?: kymo_file_write(instance->folder, path, "1");
+    /* What programs write to trace_marker has no switch of this kind. */
+    if (err || !strcmp(event, KYMO_MARKER_EVENT))
+        return err;
+    err = kymo_file_write(instance->folder, path, "1");
+    return err ? kymo_error_wrap(err, "cannot enable %s", event) : NULL;
 }
 
 struct kymo_error *kymo_instance_switch(struct kymo_instance *instance, bool on)

@@ -6,6 +6,7 @@
  * event in full, or gives the time that it cannot account for to the idle task.
  */
 #include "base/cursor.h"
+#include "sources/ftrace/bundle.h"
 #include "sources/sched/block.h"
 
 enum column {
@@ -101,20 +102,12 @@ static inline void compact_waking(struct bundle *bundle, uint64_t time_ns, size_
     bundle->waking_ns = time_ns;
 }
 
-static size_t begin_event(struct kymo_buffer *out, uint64_t time_ns, pid_t tid)
-{
-    size_t event = kymo_proto_begin(out, PB_BUNDLE_EVENT);
-    kymo_proto_uint(out, PB_FTRACE_TIMESTAMP, time_ns);
-    kymo_proto_int(out, PB_FTRACE_PID, tid);
-    return event;
-}
-
 /* A reader drops a CPU's first switch if it is compact. */
 static void full_switch(struct bundle *bundle, uint64_t time_ns, uint64_t state,
                         const struct kymo_sched_task *prev, const struct kymo_sched_task *next)
 {
     struct kymo_buffer *out = bundle->out;
-    size_t event = begin_event(out, time_ns, prev->tid);
+    size_t event = kymo_bundle_event_begin(out, time_ns, prev->tid);
     size_t fields = kymo_proto_begin(out, PB_FTRACE_SCHED_SWITCH);
     put_name(out, PB_SWITCH_PREV_COMM, prev);
     kymo_proto_int(out, PB_SWITCH_PREV_PID, prev->tid);
@@ -132,7 +125,7 @@ static void full_switch(struct bundle *bundle, uint64_t time_ns, uint64_t state,
 static void full_waking(struct kymo_buffer *out, uint64_t time_ns, pid_t waker,
                         const struct kymo_sched_task *task, uint64_t target_cpu, unsigned context)
 {
-    size_t event = begin_event(out, time_ns, waker);
+    size_t event = kymo_bundle_event_begin(out, time_ns, waker);
     kymo_proto_uint(out, PB_FTRACE_COMMON_FLAGS, context_flags[context]);
     size_t fields = kymo_proto_begin(out, PB_FTRACE_SCHED_WAKING);
     put_name(out, PB_WAKING_COMM, task);
@@ -263,10 +256,7 @@ static void encode(void *state, const struct kymo_block *header, struct kymo_enc
     bool gap = block->after_gap || (cpu->seen && block->number != cpu->next_number);
 
     size_t packet = kymo_packet_begin(encoding->writer, KYMO_SEQUENCE_PLAIN, 0);
-    size_t events = kymo_proto_begin(out, PB_PACKET_FTRACE_EVENTS);
-    kymo_proto_uint(out, PB_BUNDLE_CPU, header->stream);
-    if (gap)
-        kymo_proto_uint(out, PB_BUNDLE_LOST_EVENTS, true);
+    size_t events = kymo_bundle_begin(out, header->stream, gap);
     if (gap || !cpu->seen)
         resume(&bundle, encoding->from_ns);
     write_records(&bundle);

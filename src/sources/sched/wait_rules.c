@@ -5,6 +5,7 @@
 
 #include "base/map.h"
 #include "recorder/catalog.h"
+#include "recorder/queries.h"
 
 enum activity {
     RUNNING,
@@ -137,20 +138,13 @@ static void scan(struct kymo_wait_rules *waits)
         if (!thread->from_proc)
             thread->activity = UNKNOWN;
     }
-    struct kymo_catalog *catalog = kymo_recorder_catalog(waits->recorder);
-    struct kymo_pids pids = { 0 }, tids = { 0 };
-    kymo_proc_list(0, &pids);
-    KYMO_ARRAY_FOREACH(pid, &pids) {
-        const struct kymo_process *process = kymo_catalog_process(catalog, *pid, kymo_clock_now());
-        if (!process || !process->in_target || !kymo_proc_list(*pid, &tids))
-            continue;
-        KYMO_ARRAY_FOREACH(tid, &tids) {
-            struct thread *thread = thread_of(waits, *tid);
-            if (thread)
-                confirm(*tid, thread);
-        }
+    struct kymo_pids tids = { 0 };
+    kymo_target_threads(waits->recorder, &tids);
+    KYMO_ARRAY_FOREACH(tid, &tids) {
+        struct thread *thread = thread_of(waits, *tid);
+        if (thread)
+            confirm(*tid, thread);
     }
-    free(pids.items);
     free(tids.items);
     kymo_map_remove_if(&waits->threads, drop_if_over, NULL);
     waits->needs_scan = false;
