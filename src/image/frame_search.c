@@ -4,7 +4,7 @@
 
 #define PROLOGUE_BYTES 64
 #define MAX_CODE_READ 4096
-#define MAX_LEAF_FRAME 128
+#define MAX_BARE_FRAME 512
 #define LONGEST_CALL 7
 /* How far a function with no symbol is taken to reach. */
 #define NAMELESS_REACH (16 * KYMO_KIB)
@@ -58,7 +58,8 @@ static void measure_frame(struct function *function)
         return;
 
     function->depth = prologue_depth(at + 3, KYMO_MIN(end, at + PROLOGUE_BYTES));
-    function->sets_fp = function->depth_is_fixed = true;
+    function->sets_fp = at > code && at[-1] == 0x55; /* push %rbp: else it may be any pointer */
+    function->depth_is_fixed = true;
     for (; at < end; at++) /* sub %reg, %rsp; and $N, %rsp */
         if (((at[0] & 0xfb) == 0x48 && at[1] == 0x29 && (at[2] & 0xc7) == 0xc4) ||
             memcmp(at, "\x48\x83\xe4", 3) == 0)
@@ -143,17 +144,21 @@ bool kymo_frame_search(struct kymo_space *space, struct kymo_frame frame, struct
     return found;
 }
 
-bool kymo_frame_search_leaf(struct kymo_space *space, struct kymo_frame frame,
+bool kymo_frame_search_bare(struct kymo_space *space, struct kymo_frame frame, bool is_leaf,
                             struct kymo_cursor stack, uint64_t *offset)
 {
     struct function function = { .frame = frame };
     if (kymo_binary_symbol(frame.binary, frame.address, &function.name, &function.start))
         measure_frame(&function);
-    enum call call = NO_CALL;
-    for (*offset = 0; *offset < MAX_LEAF_FRAME && !function.sets_fp; *offset += 8)
-        if ((call = call_before(space, &function, kymo_cursor_u64(&stack))) != NO_CALL)
+    bool found = false;
+    for (*offset = 0;
+         *offset < MAX_BARE_FRAME && !function.sets_fp && (is_leaf || function.name.size);
+         *offset += 8) {
+        enum call call = call_before(space, &function, kymo_cursor_u64(&stack));
+        /* A stale address needs a slot that was never written, and a leaf's top two have none. */
+        if ((found = call == CALLS_THIS || (call != NO_CALL && is_leaf && *offset <= 8)))
             break;
+    }
     kymo_buffer_deinit(&function.name);
-    /* A stale address needs a slot that was never written, and the top two hardly have one. */
-    return call == CALLS_THIS || (call != NO_CALL && *offset <= 8);
+    return found;
 }

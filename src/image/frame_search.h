@@ -14,6 +14,6 @@
 bool kymo_frame_search(struct kymo_space *space, struct kymo_frame frame, struct kymo_cursor stack,
                        uint64_t *offset);
 
-/* The same for a small function that keeps no frame pointer: sets its return address's offset. */
-bool kymo_frame_search_leaf(struct kymo_space *space, struct kymo_frame frame,
+/* The same for a function that keeps no frame pointer: sets its return address's offset. */
+bool kymo_frame_search_bare(struct kymo_space *space, struct kymo_frame frame, bool is_leaf,
                             struct kymo_cursor stack, uint64_t *offset);

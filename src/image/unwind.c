@@ -215,14 +215,16 @@ static struct kymo_cursor rest_of_stack(const struct walk *walk)
     return stack;
 }
 
-/* Assembly and a C library's start files often have no CFI, and no frame pointer either. */
-static void guess_leaf_rule(struct walk *walk)
+/* Assembly, start files and musl often have no CFI, and no frame pointer either. */
+static void guess_rule(struct walk *walk)
 {
     uint64_t caller, offset;
     struct kymo_term above_fp = { 8, KYMO_BASE_FP, true };
     enum outcome outcome = evaluate(walk, above_fp, &caller);
-    if (outcome == PAST_COPY || (outcome == STEPPED && kymo_space_find(walk->space, caller)) ||
-        !kymo_frame_search_leaf(walk->space, walk->frame, rest_of_stack(walk), &offset))
+    if (outcome == PAST_COPY || (walk->followed_fp && !walk->bases[KYMO_BASE_FP]) ||
+        (outcome == STEPPED && kymo_space_find(walk->space, caller)) ||
+        !kymo_frame_search_bare(walk->space, walk->frame, walk->interrupted, rest_of_stack(walk),
+                                &offset))
         return;
     walk->guessed_rule = kymo_rule_frameless(EM_X86_64, (int32_t)offset);
     walk->rule = &walk->guessed_rule;
@@ -270,6 +272,13 @@ static bool is_named(struct kymo_frame frame, const char *wanted)
            strcmp(kymo_buffer_text(&name), wanted) == 0;
 }
 
+/* A C library that cannot be unwound ends a stack in its start routine. */
+static bool ends_in_start_routine(const struct kymo_frame *frames, size_t count)
+{
+    return count > 1 &&
+           (is_named(frames[count - 2], "main") || is_named(frames[count - 1], "start_thread"));
+}
+
 static enum kymo_stack_end finish_from_chain(struct walk *walk, struct kymo_frame *frames,
                                              size_t capacity, size_t *count)
 {
@@ -289,11 +298,7 @@ static enum kymo_stack_end finish_from_chain(struct walk *walk, struct kymo_fram
     if (walk->rule->kind == KYMO_RULE_OUTERMOST ||
         (walk->rule == &frame_pointer_rule && sample->chain_count < LONG_CHAIN))
         return KYMO_STACK_COMPLETE;
-
-    /* A C library built without frame pointers ends the chain in its start routine. */
-    bool at_start =
-        is_named(frames[*count - 2], "main") || is_named(frames[*count - 1], "start_thread");
-    return at_start ? KYMO_STACK_COMPLETE : KYMO_STACK_CUT;
+    return ends_in_start_routine(frames, *count) ? KYMO_STACK_COMPLETE : KYMO_STACK_CUT;
 }
 
 static void start(struct walk *walk)
@@ -325,8 +330,8 @@ size_t kymo_unwind(struct kymo_space *space, const struct kymo_stack_sample *sam
             break;
         }
         frames[count++] = walk.frame;
-        if (walk.interrupted && walk.rule == &frame_pointer_rule && walk.rules && !walk.is_arm)
-            guess_leaf_rule(&walk);
+        if (walk.rule == &frame_pointer_rule && walk.rules && !walk.is_arm)
+            guess_rule(&walk);
         do
             outcome = step(&walk);
         while (outcome == NEEDS_FP && recover_fp(&walk));
@@ -337,7 +342,8 @@ size_t kymo_unwind(struct kymo_space *space, const struct kymo_stack_sample *sam
     else if (outcome == STEPPED)
         *end = KYMO_STACK_CUT;
     else
-        *end = outcome == AT_START ? KYMO_STACK_COMPLETE : KYMO_STACK_BROKEN;
+        *end = outcome == AT_START || ends_in_start_routine(frames, count) ? KYMO_STACK_COMPLETE
+                                                                           : KYMO_STACK_BROKEN;
     kymo_rule_table_unlock(walk.rules);
     return count;
 }

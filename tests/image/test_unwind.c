@@ -119,6 +119,20 @@ TEST(a_leaf_with_neither_cfi_nor_frame_pointer_is_left_by_its_return_address)
     tracee_end(&tracee);
 }
 
+TEST(musl_has_no_cfi_and_is_unwound)
+{
+    skip_unless(shell("musl-gcc -O2 -static -o p %1$s/calls.c %1$s/leaf.c",
+                      KYMO_TESTS_DIR "/programs/image"),
+                "musl-gcc");
+    tracee_start(&tracee, (const char *[]){ "./p", NULL });
+    tracee_sample(&tracee);
+    assert_has(stack_text(tracee.space, &tracee.sample), " raise middle outer main ");
+    const char *stack = step_into(" on_signal ");
+    assert_has(stack, " raise middle outer main ");
+    assert_has(stack, " COMPLETE");
+    tracee_end(&tracee);
+}
+
 TEST(a_thread_inside_sigreturn_is_unwound)
 {
     tracee_start(&tracee, (const char *[]){ PROGRAM("static"), NULL });
@@ -309,6 +323,7 @@ int main(void)
         CACHE_TEST(the_room_for_frames_is_respected),
 #ifdef __x86_64__
         CACHE_TEST(sp_and_pc_are_enough),
+        CACHE_TEST(musl_has_no_cfi_and_is_unwound),
         CACHE_TEST(a_thread_inside_sigreturn_is_unwound),
         CACHE_TEST(a_leaf_with_neither_cfi_nor_frame_pointer_is_left_by_its_return_address),
 #endif
