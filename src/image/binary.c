@@ -55,14 +55,16 @@ bool kymo_image_is_intact(const struct kymo_image *image, int fd)
     const struct stat *then = &image->info;
     struct stat now;
     if (fd < 0 || fstat(fd, &now) < 0 || now.st_dev != then->st_dev || now.st_ino != then->st_ino ||
-        now.st_size != then->st_size)
+        now.st_size != then->st_size ||
+        memcmp(&now.st_mtim, &then->st_mtim, sizeof(now.st_mtim)) != 0)
         return false;
     if (memcmp(&now.st_ctim, &then->st_ctim, sizeof(now.st_ctim)) == 0)
         return true;
 
-    /* Deleting, renaming and touching change the times too, and `cp -p` can keep the mtime. */
-    if (!image->binary.build_id.size)
-        return memcmp(&now.st_mtim, &then->st_mtim, sizeof(now.st_mtim)) == 0;
+    /*
+     * Deleting and renaming change the ctime, but so does a copy that sets the old mtime again.
+     * The build id alone would not do: ld leaves the names of symbols out of it.
+     */
     struct kymo_build_id build_id = kymo_elf_build_id(fd);
     return kymo_build_id_equal(&build_id, &image->binary.build_id);
 }

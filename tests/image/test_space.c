@@ -181,6 +181,19 @@ TEST(a_file_overwritten_in_place_never_gives_the_new_names)
     kymo_binary_unref(unloaded);
 }
 
+TEST(an_equal_size_and_build_id_do_not_make_a_file_the_same)
+{
+    assert_true(shell("objcopy %s p && touch -d yesterday p && "
+                      "objcopy --redefine-sym outer=other p q",
+                      PROGRAM("pie")));
+    uint64_t outer = address_of("p", "outer");
+    struct kymo_binary *old = kymo_binary_ref(binary_for(DEAD_PID, getuid(), report_of("p")));
+    assert_true(shell("cp q p"));
+    assert_string_equal(name_at(binary_for(DEAD_PID, getuid(), report_of("p")), outer), "other");
+    assert_string_equal(name_at(old, outer), "");
+    kymo_binary_unref(old);
+}
+
 TEST(a_fifo_or_a_device_is_never_opened)
 {
     assert_int_equal(mkfifo("pipe", 0600), 0);
@@ -390,6 +403,7 @@ int main(void)
         CACHE_TEST(a_file_that_was_gone_first_gives_no_names),
         CACHE_TEST(a_reused_inode_number_gives_no_names),
         CACHE_TEST(a_file_overwritten_in_place_never_gives_the_new_names),
+        CACHE_TEST(an_equal_size_and_build_id_do_not_make_a_file_the_same),
         CACHE_TEST(a_fifo_or_a_device_is_never_opened),
         CACHE_TEST(a_recording_from_elsewhere_is_checked_by_build_id),
         CACHE_TEST(paths_are_opened_with_the_rights_of_the_process),
