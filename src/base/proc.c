@@ -92,7 +92,8 @@ bool kymo_task_stat_parse(const char *text, struct kymo_task_stat *out)
         STATE = 3,
         PARENT = 4,
         FLAGS = 9,
-        START = 22
+        START = 22,
+        EXIT_CODE = 52
     };
 
     /* The name may hold anything, brackets too. */
@@ -103,7 +104,7 @@ bool kymo_task_stat_parse(const char *text, struct kymo_task_stat *out)
     memcpy(out->name, name + 1, KYMO_MIN((size_t)(at - name - 1), sizeof(out->name) - 1));
 
     int field = STATE;
-    for (at++; field < START && (at = strchr(at + 1, ' '));) {
+    for (at++; (at = strchr(at + 1, ' '));) {
         field++;
         if (field == PARENT)
             out->parent_pid = (pid_t)strtol(at, NULL, 10);
@@ -111,6 +112,8 @@ bool kymo_task_stat_parse(const char *text, struct kymo_task_stat *out)
             out->is_exiting = strtoul(at, NULL, 10) & FLAG_EXITING;
         else if (field == START)
             out->start_ns = strtoull(at, NULL, 10) * kymo_proc_tick_ns();
+        else if (field == EXIT_CODE)
+            out->wait_status = (int)strtol(at, NULL, 10);
     }
     return field >= START;
 }

@@ -33,6 +33,7 @@ struct kymo_task_stat {
     char state;
     pid_t parent_pid;
     bool is_exiting;
+    int wait_status;   /* of one that is exiting, if kymo may inspect it; else 0 */
     uint64_t start_ns; /* rounded down to kymo_proc_tick_ns() */
 };
 

@@ -49,6 +49,7 @@ struct program {
 struct alias {
     pid_t tid, inner_tid; /* the latter is 0 until known */
     uint64_t start_ns;
+    uint64_t end_ns; /* 0 until its exit has been looked up */
 };
 
 struct group {

@@ -1,6 +1,9 @@
 /* Translates the thread ids of processes that are in a pid namespace below kymo's. */
 #include "recorder/catalog_entries.h"
 
+/* Ids do not go all the way round within this time. */
+#define NEARBY_NS KYMO_SECOND
+
 static struct alias *find_alias(struct group *group, const struct task *task)
 {
     for (size_t i = group->aliases.count; i--;) {
@@ -8,7 +11,7 @@ static struct alias *find_alias(struct group *group, const struct task *task)
         if (alias->tid == task->entry.tid && alias->start_ns == task->start_ns)
             return alias;
     }
-    struct alias alias = { task->entry.tid, 0, task->start_ns };
+    struct alias alias = { task->entry.tid, 0, task->start_ns, 0 };
     if (!KYMO_ARRAY_PUSH(&group->aliases, alias))
         return NULL;
     return &group->aliases.items[group->aliases.count - 1];
@@ -16,9 +19,12 @@ static struct alias *find_alias(struct group *group, const struct task *task)
 
 void kymo_group_add_alias(struct group *group, const struct task *task)
 {
-    struct alias alias = { task->entry.tid, 0, task->start_ns };
-    if (group->nesting != NESTING_NONE)
-        (void)KYMO_ARRAY_PUSH(&group->aliases, alias);
+    struct alias alias = { task->entry.tid, 0, task->start_ns, 0 };
+    if (group->nesting == NESTING_NONE)
+        return;
+    if (!group->aliases.count)
+        find_alias(group, group->main);
+    (void)KYMO_ARRAY_PUSH(&group->aliases, alias);
 }
 
 static struct task *task_of(const struct group *group, const struct alias *alias)
@@ -48,17 +54,27 @@ void kymo_catalog_note_inner_tid(struct kymo_catalog *catalog, pid_t pid, pid_t 
         alias->inner_tid = inner_tid;
 }
 
-static bool was_alive(const struct group *group, const struct alias *alias, uint64_t time_ns)
+static bool was_alive(const struct group *group, struct alias *alias, uint64_t time_ns)
 {
-    const struct task *task = alias->start_ns <= time_ns ? task_of(group, alias) : NULL;
+    if (alias->start_ns > time_ns)
+        return false;
+    if (alias->end_ns)
+        return alias->end_ns >= time_ns;
+    const struct task *task = task_of(group, alias);
+    if (task && task->end_known && !task_is_main(task))
+        alias->end_ns = task->end_ns;
     return task && task->end_ns >= time_ns;
 }
 
 static pid_t find_known(const struct group *group, pid_t inner_tid, uint64_t time_ns)
 {
     for (size_t i = group->aliases.count; i--;) {
-        const struct alias *alias = &group->aliases.items[i];
-        if (alias->inner_tid == inner_tid && was_alive(group, alias, time_ns))
+        struct alias *alias = &group->aliases.items[i];
+        /* An inner id is not reused so soon, whatever the clocks say to the microsecond. */
+        if (alias->inner_tid == inner_tid &&
+            (was_alive(group, alias, time_ns) ||
+             was_alive(group, alias, kymo_clock_before(time_ns, EXIT_GRACE_NS)) ||
+             (alias->start_ns < time_ns && time_ns < alias->start_ns + EXIT_GRACE_NS)))
             return alias->tid;
     }
     return 0;
@@ -79,20 +95,52 @@ static void read_live_threads(struct kymo_catalog *catalog, struct group *group)
     free(tids.items);
 }
 
-/* The one thread that was alive then and has no other id; 0 unless there is exactly one. */
+/*
+ * Each new task takes the next id both inside and outside, and other tasks take more of them
+ * outside. So from a thread whose ids are known, a candidate's inner id lies in the same direction
+ * as its outer one, no further away, and at least as far as there are threads between them.
+ */
+static bool fits_anchor(const struct group *group, const struct alias *candidate, pid_t inner_tid,
+                        int direction)
+{
+    const struct alias *first = group->aliases.items, *end = first + group->aliases.count;
+    pid_t steps = 0;
+    for (const struct alias *anchor = candidate;
+         direction < 0 ? anchor > first : anchor + 1 < end;) {
+        const struct alias *previous = anchor;
+        anchor += direction;
+        steps++;
+        uint64_t apart_ns = KYMO_MAX(anchor->start_ns, candidate->start_ns) -
+                            KYMO_MIN(anchor->start_ns, candidate->start_ns);
+        /* Out of order, or wrapped around: there is nothing to go by. */
+        if ((anchor->tid - previous->tid) * direction <= 0 || apart_ns > NEARBY_NS)
+            return true;
+        if (!anchor->inner_tid)
+            continue;
+        pid_t inside = (anchor->inner_tid - inner_tid) * direction;
+        return inside >= steps && inside <= (anchor->tid - candidate->tid) * direction;
+    }
+    return true;
+}
+
+/* The one thread, of those alive then, that can have this id; 0 unless there is exactly one. */
 static pid_t find_by_elimination(struct group *group, pid_t inner_tid, uint64_t time_ns)
 {
     struct alias *only = NULL;
     KYMO_ARRAY_FOREACH(alias, &group->aliases) {
-        if (alias->inner_tid || !was_alive(group, alias, time_ns))
+        if (alias->inner_tid || !was_alive(group, alias, time_ns) ||
+            !fits_anchor(group, alias, inner_tid, -1) || !fits_anchor(group, alias, inner_tid, 1))
             continue;
         if (only)
             return 0;
         only = alias;
     }
-    if (only)
-        only->inner_tid = inner_tid;
-    return only ? only->tid : 0;
+    /* Only a source that reports forks makes the list of threads complete. */
+    const struct task *task = only ? task_of(group, only) : NULL;
+    if (!task || !task->start_known)
+        return 0;
+    only->inner_tid = inner_tid;
+    return only->tid;
 }
 
 pid_t kymo_catalog_outer_tid(struct kymo_catalog *catalog, pid_t pid, pid_t inner_tid,
@@ -117,6 +165,5 @@ pid_t kymo_catalog_outer_tid(struct kymo_catalog *catalog, pid_t pid, pid_t inne
     find_alias(group, group->main);
     read_live_threads(catalog, group);
     tid = find_known(group, inner_tid, time_ns);
-    /* Only a source that reports forks makes the list of threads complete. */
-    return tid || !group->main->start_known ? tid : find_by_elimination(group, inner_tid, time_ns);
+    return tid ? tid : find_by_elimination(group, inner_tid, time_ns);
 }

@@ -45,7 +45,7 @@ struct kymo_connector {
     struct kymo_map followed;                  /* the pids that descend from the target */
     struct kymo_map nested;                    /* the target's pids that are in a pid namespace */
     KYMO_ARRAY(struct kymo_task_event) unread; /* those for which /proc has more to tell */
-    bool filtered;
+    bool filtered, target_exited;
 };
 
 bool kymo_is_crash(int wait_status)
@@ -143,6 +143,7 @@ static void accept_event(struct kymo_connector *connector, struct kymo_task_even
         inherit(&connector->followed, event);
         inherit(&connector->nested, event);
     } else if (event->pid == event->tid && event->kind == KYMO_TASK_EXIT) {
+        connector->target_exited |= event->pid == connector->target->pid;
         kymo_map_remove(&connector->followed, pid);
         kymo_map_remove(&connector->nested, pid);
     }
@@ -296,7 +297,8 @@ static struct kymo_error *subscribe(struct kymo_connector *connector)
 {
     if (!kymo_namespaces()->kernel_pids)
         return kymo_error_format(KYMO_ERROR_UNSUPPORTED,
-                                 "the kernel reports exit statuses only outside containers");
+                                 "the kernel reports no exit statuses into a pid namespace; run "
+                                 "kymo on the host, with --cgroup");
     int fd = connector->socket = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_CONNECTOR);
     struct sockaddr_nl address = { .nl_family = AF_NETLINK, .nl_groups = CN_IDX_PROC };
     int failure = fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof(address)) < 0 ||
@@ -305,7 +307,7 @@ static struct kymo_error *subscribe(struct kymo_connector *connector)
                       : read_answer(fd);
     if (failure == EPERM && geteuid() != 0)
         return kymo_error_format(KYMO_ERROR_PERMISSION,
-                                 "exit statuses need root before Linux 6.6; run with sudo");
+                                 "the kernel reports exit statuses only to root; run with sudo");
     if (failure)
         return kymo_error_from_errno(failure, "cannot use the kernel's process connector, which "
                                               "needs the host's network and user namespaces");
@@ -397,18 +399,19 @@ static void clear(struct kymo_task_events *events)
     events->count = events->lost = 0;
 }
 
-void kymo_connector_await_exit(struct kymo_connector *connector, pid_t pid)
+void kymo_connector_await_exit(struct kymo_connector *connector)
 {
+    pid_t pid = connector->target->pid;
     struct kymo_task_stat stat;
-    if (kymo_task_stat_read(pid, pid, &stat) && !stat.is_exiting)
+    if (!pid || (kymo_task_stat_read(pid, pid, &stat) && !stat.is_exiting))
         return;
     uint64_t deadline_ns = kymo_clock_now() + LAST_REPORT_NS;
-    for (bool followed = true; followed && kymo_clock_now() < deadline_ns;) {
+    for (bool exited = false; !exited && kymo_clock_now() < deadline_ns;) {
         pthread_mutex_lock(&connector->lock);
         receive(connector);
-        followed = kymo_map_get_number(&connector->followed, (uint64_t)pid);
+        exited = connector->target_exited;
         pthread_mutex_unlock(&connector->lock);
-        if (followed)
+        if (!exited)
             usleep(100);
     }
 }

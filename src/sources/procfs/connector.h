@@ -49,10 +49,10 @@ void kymo_connector_skip_threads(struct kymo_connector *connector);
 void kymo_connector_follow(struct kymo_connector *connector, pid_t pid, bool nested);
 
 /*
- * The kernel tells a process's parent of its end before it tells the connector. If a followed
+ * The kernel tells a process's parent of its end before it tells the connector. If the target's
  * process is ending, this waits a moment for the report.
  */
-void kymo_connector_await_exit(struct kymo_connector *connector, pid_t pid);
+void kymo_connector_await_exit(struct kymo_connector *connector);
 
 /*
  * Frees what `events` holds and fills it with what has happened up to `until_ns`, oldest first.

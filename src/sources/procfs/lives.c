@@ -1,6 +1,8 @@
 #include "sources/procfs/lives.h"
 
 #include <stdio.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "base/proc.h"
@@ -8,6 +10,7 @@
 #include "trace/track.h"
 
 #define NO_STATUS (-1)
+#define PIDFD_LIMIT 256
 #define SETTLE_NS (100 * KYMO_MILLISECOND)
 /* Roughly what the catalog keeps for a process while a block refers to it, besides arguments. */
 #define ENTRY_BYTES 512
@@ -17,6 +20,7 @@ struct life {
     uint64_t track_uuid;      /* of the process */
     uint64_t begin_ns, end_ns;
     int wait_status;
+    int pidfd; /* or -1; only while the life is open */
     uid_t user;
     char name[KYMO_TASK_NAME_SIZE];
 };
@@ -77,12 +81,17 @@ static void release(struct kymo_block *block)
 
 static const struct kymo_block_type block_type = { .encode = encode, .release = release };
 
+static void free_life(struct life *life)
+{
+    kymo_close_fd(&life->pidfd);
+    kymo_thread_unref(life->main);
+    free(life);
+}
+
 void kymo_lives_deinit(struct kymo_lives *lives)
 {
-    KYMO_MAP_FOREACH(slot, &lives->open) {
-        KYMO_AUTO_FREE struct life *life = slot->pointer;
-        kymo_thread_unref(life->main);
-    }
+    KYMO_MAP_FOREACH(slot, &lives->open)
+        free_life(slot->pointer);
     kymo_map_deinit(&lives->open);
 }
 
@@ -106,7 +115,9 @@ static struct life *follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns
         return NULL;
     }
     *life = (struct life){ kymo_thread_ref(main), process->track_uuid, process->start_ns,
-                           .wait_status = NO_STATUS };
+                           .wait_status = NO_STATUS, .pidfd = -1 };
+    if (!lives->told_statuses && !end_ns && lives->open.count <= PIDFD_LIMIT)
+        life->pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
     return life;
 }
 
@@ -141,8 +152,42 @@ void kymo_lives_note_status(struct kymo_lives *lives, pid_t pid, pid_t tid, int 
         return;
     if (wait_status || life->wait_status == NO_STATUS)
         life->wait_status = wait_status;
-    if (lives->crash && kymo_is_crash(wait_status))
+    /* Where the rule is not watched, kymo's own wait for the command covers that process. */
+    const struct kymo_target *target = kymo_recorder_target(lives->source->recorder);
+    bool covered =
+        !lives->told_statuses && target->kind == KYMO_TARGET_COMMAND && pid == target->pid;
+    if (lives->crash && kymo_is_crash(wait_status) && !covered)
         fire_crash(lives, life, time_ns);
+}
+
+/* Since Linux 6.15 a pidfd keeps the status of a process that has been reaped. */
+static int ask_pidfd(int pidfd)
+{
+    enum {
+        INFO_EXIT = 1 << 3
+    };
+    struct {
+        uint64_t mask, cgroup;
+        uint32_t ids[11];
+        int32_t wait_status;
+    } info = { .mask = INFO_EXIT };
+    bool told = ioctl(pidfd, _IOWR(0xff, 11, info), &info) == 0 && info.mask & INFO_EXIT;
+    return told ? info.wait_status : NO_STATUS;
+}
+
+void kymo_lives_note_end(struct kymo_lives *lives, pid_t pid, uint64_t time_ns)
+{
+    const struct life *life = follow(lives, pid, time_ns);
+    if (!life || lives->told_statuses)
+        return;
+    /* Until it is reaped /proc has the status, but shows 0 to those who may not see it. */
+    struct kymo_task_stat stat;
+    bool shown = kymo_task_stat_read(pid, pid, &stat) && stat.is_exiting &&
+                 stat.start_ns <= time_ns &&
+                 (stat.wait_status || kymo_thread_process(life->main)->user == geteuid());
+    int wait_status = shown ? stat.wait_status : ask_pidfd(life->pidfd);
+    if (wait_status != NO_STATUS)
+        kymo_lives_note_status(lives, pid, pid, wait_status, time_ns);
 }
 
 struct flushing {
@@ -172,8 +217,7 @@ static bool take_if_over(struct kymo_map_entry *slot, void *context)
     if (!end_ns || end_ns >= flushing->until_ns)
         return false;
     add_due(flushing, life);
-    kymo_thread_unref(life->main);
-    free(life);
+    free_life(life);
     return true;
 }
 

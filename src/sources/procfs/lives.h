@@ -11,7 +11,8 @@
 
 struct kymo_lives {
     struct kymo_source *source;
-    const struct kymo_rule *crash; /* or NULL */
+    struct kymo_rule *crash; /* or NULL */
+    bool told_statuses;      /* a feed reports every exit status */
 
     /* Private. */
     struct kymo_map open; /* by track uuid */
@@ -22,6 +23,9 @@ void kymo_lives_deinit(struct kymo_lives *lives);
 
 /* Follows a process if it is in the target. A `begin_ns` other than 0 replaces its start. */
 void kymo_lives_follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns, uint64_t begin_ns);
+
+/* Its main thread is exiting. Unless a feed will tell the status, this tries to find it. */
+void kymo_lives_note_end(struct kymo_lives *lives, pid_t pid, uint64_t time_ns);
 
 /* One of the process's threads has exited with this status. */
 void kymo_lives_note_status(struct kymo_lives *lives, pid_t pid, pid_t tid, int wait_status,

@@ -141,7 +141,7 @@ static void on_perf_exit(struct procs *procs, const struct kymo_perf_record *exi
     }
     kymo_catalog_note_exit(procs->catalog, exit->pid, exit->tid, exit->time_ns);
     if (exit->pid == exit->tid)
-        kymo_lives_follow(&procs->lives, exit->pid, exit->time_ns, 0);
+        kymo_lives_note_end(&procs->lives, exit->pid, exit->time_ns);
 }
 
 static void on_perf_record(void *context, const struct kymo_perf_record *record)
@@ -205,7 +205,7 @@ static void on_poll(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, void
     kymo_poller_poll(poller, true);
 }
 
-static struct kymo_error *start_polling(struct procs *procs)
+static struct kymo_error *start_polling(struct procs *procs, const struct kymo_error *why)
 {
     struct kymo_recorder *recorder = procs->source.recorder;
     if (!kymo_namespaces()->own_proc)
@@ -215,8 +215,8 @@ static struct kymo_error *start_polling(struct procs *procs)
     procs->polling = true;
     procs->poller.lives = &procs->lives;
     kymo_poller_poll(&procs->poller, false);
-    kymo_recorder_note(recorder, "processes were polled, so the shortest may be missing; "
-                                 "`kymo doctor` says how to get them all");
+    kymo_recorder_note(recorder, "procs polls /proc, so it misses the shortest processes%s%s",
+                       why ? ": " : "", why ? why->message : "");
     if (kymo_recorder_is_watching(recorder))
         return NULL;
     procs->poll_timer =
@@ -269,23 +269,34 @@ static struct kymo_error *start_connector(struct procs *procs)
         return err;
     if (procs->target->pid)
         kymo_connector_follow(procs->connector, procs->target->pid, false);
-    struct kymo_rule *crash =
-        kymo_rules_find(kymo_recorder_rules(procs->source.recorder), KYMO_RULE_CRASH);
-    if (crash)
-        crash->watched = true;
-    procs->lives.crash = crash;
+    if (procs->lives.crash)
+        procs->lives.crash->watched = true;
+    procs->lives.told_statuses = true;
     return NULL;
 }
 
-/* Tries a feed if it is allowed. Its failure is an error only if it was the one asked for. */
-static struct kymo_error *try_feed(struct procs *procs, enum kymo_procs_feed feed,
-                                   struct kymo_error *(*start_feed)(struct procs *))
+static bool is_allowed(const struct procs *procs, enum kymo_procs_feed feed)
 {
-    if (procs->allowed == feed)
-        return start_feed(procs);
-    if (procs->allowed == KYMO_PROCS_ANY)
-        kymo_error_destroy(start_feed(procs));
-    return NULL;
+    return procs->allowed == KYMO_PROCS_ANY || procs->allowed == feed;
+}
+
+static struct kymo_error *start_feeds(struct procs *procs)
+{
+    struct kymo_recorder *recorder = procs->source.recorder;
+    struct kymo_error *connector_err =
+        is_allowed(procs, KYMO_PROCS_CONNECTOR) ? start_connector(procs) : NULL;
+    struct kymo_error *perf_err = is_allowed(procs, KYMO_PROCS_PERF) ? start_perf(procs) : NULL;
+    if (procs->allowed != KYMO_PROCS_ANY && procs->allowed != KYMO_PROCS_POLL)
+        return kymo_error_first(connector_err, perf_err);
+
+    if (connector_err && procs->lives.crash)
+        kymo_recorder_note(recorder, "procs may miss the crash of a child process: %s",
+                           connector_err->message);
+    struct kymo_error *err =
+        procs->connector || procs->perf ? NULL : start_polling(procs, perf_err);
+    kymo_error_destroy(connector_err);
+    kymo_error_destroy(perf_err);
+    return err;
 }
 
 static struct kymo_error *start(struct kymo_source *source)
@@ -293,16 +304,13 @@ static struct kymo_error *start(struct kymo_source *source)
     struct procs *procs = procs_of(source);
     /* Other users get no scheduling data about the rest of the machine, so need no names. */
     procs->whole_machine = geteuid() == 0;
-    struct kymo_error *err = try_feed(procs, KYMO_PROCS_CONNECTOR, start_connector);
-    if (!err)
-        err = try_feed(procs, KYMO_PROCS_PERF, start_perf);
+    struct kymo_error *err = start_feeds(procs);
     if (err)
         return err;
-
     procs->scan_due = procs->whole_machine || procs->target->kind != KYMO_TARGET_COMMAND;
     if (procs->target->pid)
         kymo_lives_follow(&procs->lives, procs->target->pid, kymo_clock_now(), 0);
-    return procs->connector || procs->perf ? NULL : start_polling(procs);
+    return NULL;
 }
 
 /*
@@ -338,8 +346,8 @@ static void stop(struct kymo_source *source)
     struct procs *procs = procs_of(source);
     if (procs->poll_timer)
         event_del(procs->poll_timer);
-    if (procs->connector && procs->target->pid)
-        kymo_connector_await_exit(procs->connector, procs->target->pid);
+    if (procs->connector)
+        kymo_connector_await_exit(procs->connector);
     if (procs->perf)
         kymo_monitor_close(kymo_perf_feed_monitor(procs->perf));
 }
@@ -376,7 +384,8 @@ struct kymo_error *kymo_procs_create(struct kymo_recorder *recorder, enum kymo_p
         .allowed = feed,
         .catalog = kymo_recorder_catalog(recorder),
         .target = kymo_recorder_target(recorder),
-        .lives = { .source = &procs->source },
+        .lives = { &procs->source,
+                   kymo_rules_find(kymo_recorder_rules(recorder), KYMO_RULE_CRASH) },
     };
     *out = &procs->source;
     return NULL;

@@ -163,7 +163,7 @@ static bool drop_if_gone(struct kymo_map_entry *slot, void *context)
 
     struct kymo_lives *lives = poll->poller->lives;
     if (pid == tid)
-        kymo_lives_follow(lives, pid, task->read_ns, 0);
+        kymo_lives_note_end(lives, pid, task->read_ns);
     kymo_catalog_note_exit(kymo_recorder_catalog(lives->source->recorder), pid, tid,
                            kymo_clock_now());
     forget(task);

@@ -3,7 +3,7 @@
 #include <event2/event.h>
 #include <stdio.h>
 
-#include "recorder/recorder.h"
+#include "recorder/queries.h"
 #include "sources/procfs/last_hour.h"
 #include "sources/procfs/scan.h"
 
@@ -34,22 +34,12 @@ static struct system *system_of(struct kymo_source *source)
     return KYMO_CONTAINER_OF(source, struct system, source);
 }
 
-static bool is_running(const struct kymo_recorder *recorder, const char *name)
-{
-    for (unsigned i = 0; i < KYMO_SOURCES_MAX; i++) {
-        const char *other = kymo_recorder_source_name(recorder, i);
-        if (other && strcmp(other, name) == 0)
-            return true;
-    }
-    return false;
-}
-
 static void begin(struct system *system, uint64_t now_ns)
 {
     struct kymo_recorder *recorder = system->source.recorder;
     system->began_ns = now_ns;
-    system->scans = !is_running(recorder, "procs");
-    system->processes.cpu_time = !is_running(recorder, "sched") &&
+    system->scans = !kymo_recorder_has_source(recorder, "procs");
+    system->processes.cpu_time = !kymo_recorder_has_source(recorder, "sched") &&
                                  kymo_recorder_target(recorder)->kind != KYMO_TARGET_MACHINE;
 }
 
