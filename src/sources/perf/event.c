@@ -124,6 +124,7 @@ struct kymo_error *kymo_perf_event_check(struct kymo_perf_event *event, enum kym
     int errnum = try_open(event, whole_cpus);
     if (errnum == EACCES && !happens_only_in_kernel(&event->attr)) {
         event->attr.exclude_kernel = event->attr.exclude_hv = true;
+        event->attr.exclude_callchain_kernel = true;
         errnum = try_open(event, whole_cpus);
         size_t length = strlen(event->name);
         /* The clocks count time in the kernel all the same. */

@@ -225,6 +225,7 @@ static void configure_event(struct kymo_perf_event *event, uint64_t frequency, u
     attr->sample_regs_user = KYMO_PERF_REGISTERS;
     attr->sample_stack_user = (uint32_t)stack_size;
     attr->exclude_idle = kymo_perf_event_is_clock(event);
+    attr->exclude_callchain_kernel = attr->exclude_kernel;
 }
 
 static struct kymo_error *open_feed(struct stacks *stacks, struct kymo_recorder *recorder,
