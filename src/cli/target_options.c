@@ -32,7 +32,7 @@ static bool parse_id(const char *text, uint64_t *id)
     return valid;
 }
 
-static struct kymo_error *resolve_user(struct kymo_user *user)
+struct kymo_error *kymo_user_resolve(struct kymo_user *user)
 {
     *user = (struct kymo_user){ .uid = geteuid(), .gid = getegid() };
     const char *wanted = user_name;
@@ -109,7 +109,7 @@ struct kymo_error *kymo_target_resolve(char **operands, bool machine_by_default,
         return kymo_error_format(KYMO_ERROR_INVALID,
                                  "give one target: -- COMMAND, -p PID, --cgroup PATH or -a%s",
                                  *operands ? " (-d sets how long to record)" : "");
-    struct kymo_error *err = resolve_user(user);
+    struct kymo_error *err = kymo_user_resolve(user);
     if (err)
         return err;
 

@@ -8,9 +8,9 @@
 /* -p, --cgroup, -a and --user. */
 extern const struct kymo_option kymo_target_options[];
 
-/*
- * The user is the invoking one under sudo, unless --user names another. With no target given,
- * `machine_by_default` chooses between the machine and an error.
- */
+/* The invoking user under sudo, unless --user names another. */
+struct kymo_error *kymo_user_resolve(struct kymo_user *user);
+
+/* With no target given, `machine_by_default` chooses between the machine and an error. */
 struct kymo_error *kymo_target_resolve(char **operands, bool machine_by_default,
                                        struct kymo_target *target, struct kymo_user *user);
