@@ -5,7 +5,7 @@
 
 struct kymo_span_tally {
     KYMO_ARRAY(uint64_t) durations;
-    KYMO_ARRAY(struct kymo_instance) sample; /* a random few, from which to pick a typical one */
+    KYMO_ARRAY(struct kymo_occurrence) sample; /* a random few, from which to pick a typical one */
 };
 
 enum kymo_counter_role {

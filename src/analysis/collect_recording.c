@@ -96,10 +96,9 @@ bool kymo_collect_note(struct kymo_collector *collector, const struct kymo_trace
         return collect_trigger(summary, event);
     if (strcmp(name, "cgroup") != 0 || !process)
         return true;
-    struct kymo_process_row *row = KYMO_ARRAY_SLOT(&summary->processes, process->index);
-    if (row)
-        row->cgroup = kymo_arguments_text(&summary->trace, event->arguments, "path");
-    return row;
+    struct kymo_quota_member member = { process, kymo_arguments_text(&summary->trace,
+                                                                     event->arguments, "path") };
+    return KYMO_ARRAY_PUSH(&summary->quota_members, member);
 }
 
 /* Returns whether any source lost events. */

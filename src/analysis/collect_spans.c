@@ -9,11 +9,12 @@ static inline uint64_t random_below(struct kymo_collector *collector, uint64_t b
     return (uint64_t)((unsigned __int128)collector->random * bound >> 64);
 }
 
-static inline void keep_if_slow(struct kymo_instance *slowest, const struct kymo_instance *instance)
+static inline void keep_if_slow(struct kymo_occurrence *slowest,
+                                const struct kymo_occurrence *instance)
 {
     size_t at = KYMO_SLOWEST;
     for (; at && (!slowest[at - 1].track ||
-                  kymo_instance_length(instance) > kymo_instance_length(&slowest[at - 1]));
+                  kymo_occurrence_length(instance) > kymo_occurrence_length(&slowest[at - 1]));
          at--)
         if (at < KYMO_SLOWEST)
             slowest[at] = slowest[at - 1];
@@ -34,8 +35,8 @@ bool kymo_collect_span(struct kymo_collector *collector, const struct kymo_slice
     if (!row || !tally)
         return false;
 
-    struct kymo_instance instance = { slice->track, slice->begin_ns, slice->end_ns,
-                                      slice->finished };
+    struct kymo_occurrence instance = { slice->track, slice->begin_ns, slice->end_ns,
+                                        slice->finished };
     row->name = slice->name;
     keep_if_slow(row->slowest, &instance);
     if (!slice->finished) {
@@ -43,7 +44,7 @@ bool kymo_collect_span(struct kymo_collector *collector, const struct kymo_slice
         return true;
     }
     row->count++;
-    row->total_ns += kymo_instance_length(&instance);
+    row->total_ns += kymo_occurrence_length(&instance);
     row->self_ns += slice->self_ns;
     if (row->count <= SAMPLE_SIZE) {
         if (!KYMO_ARRAY_PUSH(&tally->sample, instance))
@@ -53,7 +54,7 @@ bool kymo_collect_span(struct kymo_collector *collector, const struct kymo_slice
         if (replaced < SAMPLE_SIZE)
             tally->sample.items[replaced] = instance;
     }
-    return KYMO_ARRAY_PUSH(&tally->durations, kymo_instance_length(&instance));
+    return KYMO_ARRAY_PUSH(&tally->durations, kymo_occurrence_length(&instance));
 }
 
 /* The value that would be at `rank` if they were sorted, found a byte at a time from the top. */
@@ -91,7 +92,7 @@ static bool finish_row(struct kymo_span_row *row, const struct kymo_span_tally *
 
     uint64_t nearest = UINT64_MAX;
     KYMO_ARRAY_FOREACH(instance, &tally->sample) {
-        uint64_t ns = kymo_instance_length(instance);
+        uint64_t ns = kymo_occurrence_length(instance);
         uint64_t distance = KYMO_MAX(ns, row->p50_ns) - KYMO_MIN(ns, row->p50_ns);
         if (distance < nearest) {
             nearest = distance;
@@ -104,7 +105,8 @@ static bool finish_row(struct kymo_span_row *row, const struct kymo_span_tally *
 /* A span that never ended may be the very thing that is wrong, so its time counts here. */
 static uint64_t weight_of(const struct kymo_span_row *row)
 {
-    return row->total_ns + (row->slowest[0].finished ? 0 : kymo_instance_length(&row->slowest[0]));
+    return row->total_ns +
+           (row->slowest[0].finished ? 0 : kymo_occurrence_length(&row->slowest[0]));
 }
 
 static int by_weight(const void *left, const void *right)

@@ -1,13 +1,13 @@
 /* A summary as text for a terminal, and as JSON. docs/report.md describes both. */
 #pragma once
 
-#include "analysis/page.h"
+#include "analysis/sheet.h"
 #include "base/json.h"
 
-void kymo_summary_print(const struct kymo_summary *summary, struct kymo_page *page);
+void kymo_summary_print(const struct kymo_summary *summary, struct kymo_sheet *sheet);
 
 /* Only who grew and who stalled, which also explains a memory dump. */
-void kymo_summary_print_memory(const struct kymo_summary *summary, struct kymo_page *page);
+void kymo_summary_print_memory(const struct kymo_summary *summary, struct kymo_sheet *sheet);
 
 /* Tables hold at most `rows` rows. */
 struct json_object *kymo_summary_json(const struct kymo_summary *summary, size_t rows);

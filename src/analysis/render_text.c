@@ -7,24 +7,24 @@
 #define NOTABLE_GROWTH KYMO_MIB
 #define PLACE_NAMES 3
 
-static void print_more(struct kymo_page *page, size_t count, const char *what)
+static void print_more(struct kymo_sheet *sheet, size_t count, const char *what)
 {
-    if (count > page->rows)
-        kymo_page_row(page, "  ... and %s more %s", KYMO_NUMBER(count - page->rows), what);
+    if (count > sheet->rows)
+        kymo_sheet_row(sheet, "  ... and %s more %s", KYMO_NUMBER(count - sheet->rows), what);
 }
 
 /* A build has thousands of short processes, so the rest are summed up, and their main program. */
-static void print_other_processes(const struct kymo_summary *summary, struct kymo_page *page)
+static void print_other_processes(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     KYMO_AUTO(kymo_map_deinit) struct kymo_map by_name = { 0 };
     uint64_t count = 0, total_ns = 0, most_ns = 0;
     kymo_string_id most = 0;
-    for (size_t i = page->rows; i < summary->processes.count; i++) {
+    for (size_t i = sheet->rows; i < summary->processes.count; i++) {
         const struct kymo_process_row *row = &summary->processes.items[i];
         if (!row->activity.cpu_ns)
             break;
         uint64_t ns = kymo_map_get_number(&by_name, row->process->name) + row->activity.cpu_ns;
-        page->text.failed |= !kymo_map_put_number(&by_name, row->process->name, ns);
+        sheet->text.failed |= !kymo_map_put_number(&by_name, row->process->name, ns);
         most = ns > most_ns ? row->process->name : most;
         most_ns = KYMO_MAX(most_ns, ns);
         total_ns += row->activity.cpu_ns;
@@ -32,119 +32,119 @@ static void print_other_processes(const struct kymo_summary *summary, struct kym
     }
     if (!count)
         return;
-    kymo_buffer_printf(&page->line, "%9s %8s %17s  %s more", KYMO_DURATION(total_ns),
+    kymo_buffer_printf(&sheet->line, "%9s %8s %17s  %s more", KYMO_DURATION(total_ns),
                        kymo_share_format(total_ns, kymo_summary_length(summary)).text, "",
                        KYMO_NUMBER(count));
     if (most && count > 1)
-        kymo_buffer_printf(&page->line, " (%s: %s)", kymo_trace_text(&summary->trace, most),
+        kymo_buffer_printf(&sheet->line, " (%s: %s)", kymo_trace_text(&summary->trace, most),
                            KYMO_DURATION(most_ns));
-    kymo_page_end_row(page);
+    kymo_sheet_end_row(sheet);
 }
 
 static void print_process(const struct kymo_summary *summary, const struct kymo_process_row *row,
-                          struct kymo_page *page)
+                          struct kymo_sheet *sheet)
 {
     const struct kymo_activity *activity = &row->activity;
     bool knows_delay = summary->cpu_basis == KYMO_CPU_FROM_SCHEDULING;
-    kymo_buffer_printf(&page->line, "%9s %8s %8s %8s  ", KYMO_DURATION(activity->cpu_ns),
+    kymo_buffer_printf(&sheet->line, "%9s %8s %8s %8s  ", KYMO_DURATION(activity->cpu_ns),
                        kymo_share_format(activity->cpu_ns, kymo_summary_length(summary)).text,
                        knows_delay ? KYMO_DURATION(activity->runnable.total_ns) : "-",
                        knows_delay ? KYMO_DURATION(activity->runnable.max_ns) : "-");
-    kymo_process_label(&summary->trace, row->process, &page->line);
-    kymo_page_end_row(page);
+    kymo_process_label(&summary->trace, row->process, &sheet->line);
+    kymo_sheet_end_row(sheet);
 }
 
 /* One that was starved of CPU has used little, and matters all the more. */
-static void print_most_delayed(const struct kymo_summary *summary, struct kymo_page *page)
+static void print_most_delayed(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     const struct kymo_process_row *worst = summary->processes.items;
     KYMO_ARRAY_FOREACH(row, &summary->processes)
         if (row->activity.runnable.total_ns > worst->activity.runnable.total_ns)
             worst = row;
-    if (worst < summary->processes.items + page->rows)
+    if (worst < summary->processes.items + sheet->rows)
         return;
-    kymo_buffer_printf(&page->line, "  Queued longest for a CPU: ");
-    kymo_process_label(&summary->trace, worst->process, &page->line);
-    kymo_page_row(page, ", %s in all", KYMO_DURATION(worst->activity.runnable.total_ns));
+    kymo_buffer_printf(&sheet->line, "  Queued longest for a CPU: ");
+    kymo_process_label(&summary->trace, worst->process, &sheet->line);
+    kymo_sheet_row(sheet, ", %s in all", KYMO_DURATION(worst->activity.runnable.total_ns));
 }
 
-static void print_cpu(const struct kymo_summary *summary, struct kymo_page *page)
+static void print_cpu(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     if (!summary->cpu_basis || !summary->processes.count)
         return;
-    kymo_page_gap(page);
-    kymo_page_row(page, "%9s %8s %8s %8s  PROCESS%s", "CPU TIME", "OF A CPU", "QUEUED", "LONGEST",
-                  summary->cpu_basis == KYMO_CPU_FROM_SAMPLES ? " (from samples)" : "");
-    KYMO_ARRAY_FOREACH_FIRST(row, &summary->processes, page->rows)
+    kymo_sheet_gap(sheet);
+    kymo_sheet_row(sheet, "%9s %8s %8s %8s  PROCESS%s", "CPU TIME", "OF A CPU", "QUEUED", "LONGEST",
+                   summary->cpu_basis == KYMO_CPU_FROM_SAMPLES ? " (from samples)" : "");
+    KYMO_ARRAY_FOREACH_FIRST(row, &summary->processes, sheet->rows)
         if (row->activity.cpu_ns || row->activity.runnable.count)
-            print_process(summary, row, page);
-    print_other_processes(summary, page);
-    print_most_delayed(summary, page);
+            print_process(summary, row, sheet);
+    print_other_processes(summary, sheet);
+    print_most_delayed(summary, sheet);
     KYMO_ARRAY_FOREACH(quota, &summary->quotas)
         if (kymo_series_growth(&quota->throttled_ns))
-            kymo_page_row(page, "  A CPU quota held back %s of work in cgroup %s",
-                          KYMO_DURATION(kymo_series_growth(&quota->throttled_ns)),
-                          kymo_trace_text(&summary->trace, quota->cgroup));
+            kymo_sheet_row(sheet, "  A CPU quota held back %s of work in cgroup %s",
+                           KYMO_DURATION(kymo_series_growth(&quota->throttled_ns)),
+                           kymo_trace_text(&summary->trace, quota->cgroup));
 }
 
-static void print_spans(const struct kymo_summary *summary, struct kymo_page *page)
+static void print_spans(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     static const char format[] = "%9s %8s %8s %8s %8s %8s  ";
     if (!summary->spans.count)
         return;
-    kymo_page_gap(page);
-    kymo_buffer_printf(&page->line, format, "COUNT", "TOTAL", "SELF", "P50", "P99", "MAX");
-    kymo_page_row(page, "SPAN");
-    KYMO_ARRAY_FOREACH_FIRST(row, &summary->spans, page->rows) {
+    kymo_sheet_gap(sheet);
+    kymo_buffer_printf(&sheet->line, format, "COUNT", "TOTAL", "SELF", "P50", "P99", "MAX");
+    kymo_sheet_row(sheet, "SPAN");
+    KYMO_ARRAY_FOREACH_FIRST(row, &summary->spans, sheet->rows) {
         if (row->count)
-            kymo_buffer_printf(&page->line, format, KYMO_NUMBER(row->count),
+            kymo_buffer_printf(&sheet->line, format, KYMO_NUMBER(row->count),
                                KYMO_DURATION(row->total_ns), KYMO_DURATION(row->self_ns),
                                KYMO_DURATION(row->p50_ns), KYMO_DURATION(row->p99_ns),
                                KYMO_DURATION(row->max_ns));
         else
-            kymo_buffer_printf(&page->line, format, "0", "-", "-", "-", "-", "-");
-        kymo_buffer_printf(&page->line, "%s", kymo_trace_text(&summary->trace, row->name));
+            kymo_buffer_printf(&sheet->line, format, "0", "-", "-", "-", "-", "-");
+        kymo_buffer_printf(&sheet->line, "%s", kymo_trace_text(&summary->trace, row->name));
         if (row->unfinished)
-            kymo_buffer_printf(&page->line, " (+%s unfinished%s%s)", KYMO_NUMBER(row->unfinished),
+            kymo_buffer_printf(&sheet->line, " (+%s unfinished%s%s)", KYMO_NUMBER(row->unfinished),
                                row->slowest[0].finished ? "" : ", ",
                                row->slowest[0].finished
                                    ? ""
-                                   : KYMO_DURATION(kymo_instance_length(&row->slowest[0])));
-        kymo_page_end_row(page);
+                                   : KYMO_DURATION(kymo_occurrence_length(&row->slowest[0])));
+        kymo_sheet_end_row(sheet);
     }
-    print_more(page, summary->spans.count, "span names");
+    print_more(sheet, summary->spans.count, "span names");
 }
 
-static void print_functions(const struct kymo_summary *summary, struct kymo_page *page)
+static void print_functions(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     const struct kymo_trace *trace = &summary->trace;
     uint64_t samples = summary->cpu_profile.count;
     if (!summary->functions.count)
         return;
-    kymo_page_gap(page);
-    kymo_page_row(page, "%9s %8s  FUNCTION < ITS MAIN CALLER (%s samples)", "SELF", "TOTAL",
-                  KYMO_NUMBER(samples));
-    KYMO_ARRAY_FOREACH_FIRST(function, &summary->functions, page->rows) {
+    kymo_sheet_gap(sheet);
+    kymo_sheet_row(sheet, "%9s %8s  FUNCTION < ITS MAIN CALLER (%s samples)", "SELF", "TOTAL",
+                   KYMO_NUMBER(samples));
+    KYMO_ARRAY_FOREACH_FIRST(function, &summary->functions, sheet->rows) {
         if (!function->self)
             break;
         const struct kymo_weight *heaviest = function->heaviest;
-        kymo_buffer_printf(&page->line, "%9s %8s  ",
+        kymo_buffer_printf(&sheet->line, "%9s %8s  ",
                            kymo_share_format(function->self, samples).text,
                            kymo_share_format(function->total, samples).text);
-        kymo_stack_describe_running(trace, heaviest->stack, 2, &page->line);
-        kymo_page_row(page, ", in %s", kymo_trace_text(trace, heaviest->thread->process->name));
+        kymo_stack_describe_running(trace, heaviest->stack, 2, &sheet->line);
+        kymo_sheet_row(sheet, ", in %s", kymo_trace_text(trace, heaviest->thread->process->name));
     }
 }
 
-static void print_waits(const struct kymo_summary *summary, struct kymo_page *page)
+static void print_waits(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     const struct kymo_trace *trace = &summary->trace;
     if (!summary->waits.count)
         return;
-    kymo_page_gap(page);
-    kymo_page_row(page, "%9s %8s %8s  WAIT", "LONGEST", "TOTAL", "TIMES");
-    KYMO_ARRAY_FOREACH_FIRST(row, &summary->waits, page->rows) {
-        struct kymo_buffer *line = &page->line;
+    kymo_sheet_gap(sheet);
+    kymo_sheet_row(sheet, "%9s %8s %8s  WAIT", "LONGEST", "TOTAL", "TIMES");
+    KYMO_ARRAY_FOREACH_FIRST(row, &summary->waits, sheet->rows) {
+        struct kymo_buffer *line = &sheet->line;
         kymo_buffer_printf(line, "%9s %8s %8s  ", KYMO_DURATION(row->waits.max_ns),
                            KYMO_DURATION(row->waits.total_ns), KYMO_NUMBER(row->waits.count));
         kymo_thread_label(trace, row->thread, line);
@@ -157,11 +157,11 @@ static void print_waits(const struct kymo_summary *summary, struct kymo_page *pa
             kymo_buffer_printf(line, ", woken by ");
             kymo_thread_label(trace, row->waker, line);
         }
-        kymo_page_end_row(page);
+        kymo_sheet_end_row(sheet);
     }
 }
 
-static void print_available(const struct kymo_summary *summary, struct kymo_page *page)
+static void print_available(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     const struct kymo_series *series = &summary->memory_available;
     if (!series->count)
@@ -169,78 +169,78 @@ static void print_available(const struct kymo_summary *summary, struct kymo_page
     const struct kymo_point *lowest = series->items;
     KYMO_ARRAY_FOREACH(point, series)
         lowest = point->value < lowest->value ? point : lowest;
-    kymo_page_say(page, "  The machine had %s available at first, and %s at the least (at %s).",
-                  KYMO_SIZE((uint64_t)series->items[0].value), KYMO_SIZE((uint64_t)lowest->value),
-                  kymo_moment_format(&summary->trace, lowest->time_ns).text);
+    kymo_sheet_say(sheet, "  The machine had %s available at first, and %s at the least (at %s).",
+                   KYMO_SIZE((uint64_t)series->items[0].value), KYMO_SIZE((uint64_t)lowest->value),
+                   kymo_moment_format(&summary->trace, lowest->time_ns).text);
 }
 
 static void print_growers(const struct kymo_summary *summary, uint64_t least,
-                          struct kymo_page *page)
+                          struct kymo_sheet *sheet)
 {
-    KYMO_ARRAY_FOREACH_FIRST(item, &summary->growers, page->rows) {
+    KYMO_ARRAY_FOREACH_FIRST(item, &summary->growers, sheet->rows) {
         const struct kymo_process_row *row = *item;
         uint64_t growth = row->memory_peak - row->memory_first;
         if (growth < least)
             break;
         if (item == summary->growers.items) {
-            kymo_page_gap(page);
-            kymo_page_row(page, "%9s %9s %9s  MEMORY OF", "GREW BY", "PEAK", "LAST");
+            kymo_sheet_gap(sheet);
+            kymo_sheet_row(sheet, "%9s %9s %9s  MEMORY OF", "GREW BY", "PEAK", "LAST");
         }
-        kymo_buffer_printf(&page->line, "%9s %9s %9s  ", KYMO_SIZE(growth),
+        kymo_buffer_printf(&sheet->line, "%9s %9s %9s  ", KYMO_SIZE(growth),
                            KYMO_SIZE(row->memory_peak), KYMO_SIZE(row->memory_last));
-        kymo_process_label(&summary->trace, row->process, &page->line);
-        kymo_page_end_row(page);
+        kymo_process_label(&summary->trace, row->process, &sheet->line);
+        kymo_sheet_end_row(sheet);
     }
 }
 
-static void print_stallers(const struct kymo_summary *summary, struct kymo_page *page)
+static void print_stallers(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     if (!summary->stallers.count)
         return;
-    kymo_page_gap(page);
-    kymo_page_row(page, "%9s %9s %9s  STALLED RECLAIMING MEMORY", "TOTAL", "LONGEST", "TIMES");
-    KYMO_ARRAY_FOREACH_FIRST(item, &summary->stallers, page->rows) {
+    kymo_sheet_gap(sheet);
+    kymo_sheet_row(sheet, "%9s %9s %9s  STALLED RECLAIMING MEMORY", "TOTAL", "LONGEST", "TIMES");
+    KYMO_ARRAY_FOREACH_FIRST(item, &summary->stallers, sheet->rows) {
         const struct kymo_durations *stalls = &(*item)->activity.reclaim;
-        kymo_buffer_printf(&page->line, "%9s %9s %9s  ", KYMO_DURATION(stalls->total_ns),
+        kymo_buffer_printf(&sheet->line, "%9s %9s %9s  ", KYMO_DURATION(stalls->total_ns),
                            KYMO_DURATION(stalls->max_ns), KYMO_NUMBER(stalls->count));
-        kymo_process_label(&summary->trace, (*item)->process, &page->line);
-        kymo_page_end_row(page);
+        kymo_process_label(&summary->trace, (*item)->process, &sheet->line);
+        kymo_sheet_end_row(sheet);
     }
 }
 
-void kymo_summary_print_memory(const struct kymo_summary *summary, struct kymo_page *page)
+void kymo_summary_print_memory(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
-    print_growers(summary, 0, page);
-    print_stallers(summary, page);
-    print_available(summary, page);
+    print_growers(summary, 0, sheet);
+    print_stallers(summary, sheet);
+    print_available(summary, sheet);
 }
 
-static void print_footer(const struct kymo_summary *summary, struct kymo_page *page)
+static void print_footer(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     const struct kymo_trace *trace = &summary->trace;
-    kymo_page_gap(page);
-    kymo_buffer_printf(&page->line, "%s events", KYMO_NUMBER(trace->events));
+    kymo_sheet_gap(sheet);
+    kymo_buffer_printf(&sheet->line, "%s events", KYMO_NUMBER(trace->events));
     if (trace->unknown_packets || trace->skipped_events)
-        kymo_buffer_printf(&page->line, " (skipped: %s unknown packets, %s other events)",
+        kymo_buffer_printf(&sheet->line, " (skipped: %s unknown packets, %s other events)",
                            KYMO_NUMBER(trace->unknown_packets), KYMO_NUMBER(trace->skipped_events));
-    kymo_buffer_printf(&page->line, ". To find the cause: kymo report ");
-    kymo_text_append_shell_word(&page->line, summary->path);
-    kymo_page_say(page, " --why");
+    kymo_buffer_printf(&sheet->line, ". To find the cause: kymo report ");
+    kymo_text_append_shell_word(&sheet->line, summary->path);
+    kymo_sheet_say(sheet, " --why");
 }
 
-void kymo_summary_print(const struct kymo_summary *summary, struct kymo_page *page)
+void kymo_summary_print(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     bool memory_first = kymo_summary_is_about_memory(summary);
-    kymo_page_heading(page, summary);
+    kymo_sheet_heading(sheet, summary);
     if (memory_first)
-        kymo_summary_print_memory(summary, page);
-    print_cpu(summary, page);
-    print_spans(summary, page);
-    print_functions(summary, page);
-    print_waits(summary, page);
+        kymo_summary_print_memory(summary, sheet);
+    print_cpu(summary, sheet);
+    print_spans(summary, sheet);
+    print_functions(summary, sheet);
+    print_waits(summary, sheet);
     if (!memory_first) {
-        print_growers(summary, NOTABLE_GROWTH, page);
-        print_stallers(summary, page);
+        print_growers(summary, NOTABLE_GROWTH, sheet);
+        print_stallers(summary, sheet);
     }
-    print_footer(summary, page);
+    print_footer(summary, sheet);
 }

@@ -43,6 +43,7 @@ static struct kymo_error *on_stretch(void *context, const struct kymo_stretch *s
     } else {
         bool is_sleep = stretch->state == KYMO_STATE_SLEEPING;
         struct kymo_wait_row *row = is_sleep ? &tally->sleeps : &tally->uninterruptible;
+        add_duration(&activity->blocked, stretch->begin_ns, stretch->end_ns);
         activity->uninterruptible_ns += is_sleep ? 0 : ns;
         if (add_duration(&row->waits, stretch->begin_ns, stretch->end_ns)) {
             row->thread = stretch->thread;
@@ -79,8 +80,8 @@ static bool collect_life(struct kymo_summary *summary, const struct kymo_slice *
     struct kymo_process_row *row =
         process ? KYMO_ARRAY_SLOT(&summary->processes, process->index) : NULL;
     if (row) {
-        row->life =
-            (struct kymo_instance){ slice->track, slice->begin_ns, slice->end_ns, slice->finished };
+        row->life = (struct kymo_occurrence){ slice->track, slice->begin_ns, slice->end_ns,
+                                              slice->finished };
         row->is_target = true;
     }
     return row || !process;
@@ -124,9 +125,9 @@ static struct kymo_error *on_slice(void *context, const struct kymo_slice *slice
 static struct kymo_error *on_event(void *context, const struct kymo_trace_event *event)
 {
     struct kymo_collector *collector = context;
-    if (event->kind == KYMO_EVENT_COUNTER)
+    if (event->kind == KYMO_READ_COUNTER)
         return kymo_error_unless(kymo_collect_counter(collector, event));
-    if (event->kind == KYMO_EVENT_SAMPLE)
+    if (event->kind == KYMO_READ_SAMPLE)
         return kymo_error_unless(mark_target(collector, event->thread, event->period_ns) &&
                                  kymo_weights_add(&collector->summary->cpu_profile, event->thread,
                                                   event->stack, event->period_ns));
@@ -162,6 +163,7 @@ static void add_threads_to_processes(struct kymo_collector *collector)
         row->activity.samples += own->samples;
         row->activity.uninterruptible_ns += own->uninterruptible_ns;
         merge_durations(&row->activity.runnable, &own->runnable);
+        merge_durations(&row->activity.blocked, &own->blocked);
         merge_durations(&row->activity.reclaim, &own->reclaim);
     }
 }
@@ -295,7 +297,9 @@ static void collector_deinit(struct kymo_collector *collector)
 
 struct kymo_error *kymo_summary_read(const struct kymo_query *query, struct kymo_summary *summary)
 {
-    static const struct kymo_visitor visitor = { on_slice, on_stretch, on_event };
+    static const struct kymo_visitor visitor = { .slice = on_slice,
+                                                 .stretch = on_stretch,
+                                                 .event = on_event };
     KYMO_AUTO(collector_deinit) struct kymo_collector collector = { .summary = summary };
     collector.recorder_category = kymo_trace_intern_text(&summary->trace, KYMO_CATEGORY_RECORDER);
     summary->path = query->path;
@@ -318,6 +322,7 @@ void kymo_summary_deinit(struct kymo_summary *summary)
     free(summary->processes.items);
     free(summary->threads.items);
     free(summary->quotas.items);
+    free(summary->quota_members.items);
     free(summary->spans.items);
     free(summary->functions.items);
     free(summary->waits.items);

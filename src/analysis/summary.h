@@ -57,7 +57,7 @@ struct kymo_trigger_row {
 };
 
 /* One occurrence of a span, or the life of a process. */
-struct kymo_instance {
+struct kymo_occurrence {
     const struct kymo_trace_track *track;
     uint64_t begin_ns, end_ns;
     bool finished;
@@ -66,16 +66,15 @@ struct kymo_instance {
 struct kymo_activity {
     uint64_t cpu_ns; /* from scheduling; without that, from /proc or else from samples */
     uint64_t samples;
-    struct kymo_durations runnable, reclaim;
+    struct kymo_durations runnable, blocked, reclaim;
     uint64_t uninterruptible_ns;
 };
 
 struct kymo_process_row {
     const struct kymo_trace_process *process;
     struct kymo_activity activity;
-    kymo_string_id cgroup;     /* its path, or 0 */
-    bool is_target;            /* the trace has its life, spans, samples or waits */
-    struct kymo_instance life; /* if it has a track */
+    bool is_target;              /* the trace has its life, spans, samples or waits */
+    struct kymo_occurrence life; /* if it has a track */
     /* Resident bytes, thinned to a few hundred points that keep the ends and each peak. */
     struct kymo_series memory;
     uint64_t memory_first, memory_peak, memory_last;
@@ -87,9 +86,9 @@ struct kymo_process_row {
 struct kymo_span_row {
     kymo_string_id name;
     uint64_t count, unfinished, total_ns, self_ns, p50_ns, p99_ns, max_ns;
-    struct kymo_histogram *histogram;           /* NULL if none finished */
-    struct kymo_instance slowest[KYMO_SLOWEST]; /* those with a track */
-    struct kymo_instance typical;               /* one near the median, if it has a track */
+    struct kymo_histogram *histogram;             /* NULL if none finished */
+    struct kymo_occurrence slowest[KYMO_SLOWEST]; /* those with a track */
+    struct kymo_occurrence typical;               /* one near the median, if it has a track */
 };
 
 /* One thread's waits in one place. Without the `waits` source, its sleeps, with no stacks. */
@@ -108,6 +107,12 @@ struct kymo_wait_row {
 struct kymo_quota_row {
     kymo_string_id cgroup;
     struct kymo_series throttled_ns; /* a running total */
+};
+
+/* A process is under each quota of its cgroup and of those above. */
+struct kymo_quota_member {
+    const struct kymo_trace_process *process;
+    kymo_string_id cgroup;
 };
 
 enum kymo_cpu_basis {
@@ -129,6 +134,7 @@ struct kymo_summary {
     KYMO_ARRAY(struct kymo_activity) threads;      /* by index, for every thread */
     struct kymo_histogram runnable_histogram;
     KYMO_ARRAY(struct kymo_quota_row) quotas;
+    KYMO_ARRAY(struct kymo_quota_member) quota_members;
 
     KYMO_ARRAY(struct kymo_span_row) spans; /* by total */
     struct kymo_weights cpu_profile, wait_profile;
@@ -159,7 +165,7 @@ static inline uint64_t kymo_summary_length(const struct kymo_summary *summary)
     return summary->selection.to_ns - summary->selection.from_ns;
 }
 
-static inline uint64_t kymo_instance_length(const struct kymo_instance *instance)
+static inline uint64_t kymo_occurrence_length(const struct kymo_occurrence *instance)
 {
     return instance->end_ns - instance->begin_ns;
 }

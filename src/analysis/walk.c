@@ -27,6 +27,7 @@ struct walk {
     struct kymo_trace *trace;
     struct kymo_selection *selection;
     bool has_started, in_window;
+    uint64_t scheduling_from_ns;
     kymo_string_id recorder, wait, reclaim, life; /* categories */
     KYMO_ARRAY(struct track_state) tracks;
     KYMO_ARRAY(struct thread_state) threads;
@@ -119,13 +120,13 @@ static struct kymo_error *on_slice_event(struct walk *walk, const struct kymo_tr
     struct track_state *state = KYMO_ARRAY_SLOT(&walk->tracks, event->track->index);
     if (!state)
         return kymo_error_no_memory();
-    if (event->kind == KYMO_EVENT_END && !state->open.count)
+    if (event->kind == KYMO_READ_END && !state->open.count)
         return NULL;
     size_t start = state->arguments.size;
     kymo_buffer_append(&state->arguments, event->arguments.at, kymo_cursor_left(&event->arguments));
     if (state->arguments.failed)
         return kymo_error_no_memory();
-    if (event->kind == KYMO_EVENT_END)
+    if (event->kind == KYMO_READ_END)
         return close_slice(walk, event->track, event->time_ns, true);
     struct open_slice open = {
         event->time_ns, 0, start, event->name, event->category, event->stack
@@ -183,6 +184,19 @@ static void forget_state(struct walk *walk, const struct kymo_trace_thread *thre
         walk->threads.items[thread->index].state = KYMO_STATE_UNKNOWN;
 }
 
+static inline void infer_first_stretch(struct walk *walk, const struct kymo_trace_thread *thread,
+                                       const struct kymo_trace_event *event, enum kymo_state state)
+{
+    if (KYMO_LIKELY(!walk->visitor.infers_first_stretch))
+        return;
+    if (!walk->scheduling_from_ns)
+        walk->scheduling_from_ns = event->time_ns;
+    struct thread_state *first =
+        thread && !thread->born ? KYMO_ARRAY_SLOT(&walk->threads, thread->index) : NULL;
+    if (first && !first->since_ns)
+        *first = (struct thread_state){ walk->scheduling_from_ns, state, event->cpu };
+}
+
 static struct kymo_error *on_switch(struct walk *walk, const struct kymo_trace_event *event)
 {
     struct kymo_trace_thread **running = KYMO_ARRAY_SLOT(&walk->running, event->cpu);
@@ -192,6 +206,8 @@ static struct kymo_error *on_switch(struct walk *walk, const struct kymo_trace_e
         state_of(walk, *running) == KYMO_STATE_RUNNING &&
         walk->threads.items[(*running)->index].cpu == event->cpu)
         forget_state(walk, *running);
+    if (!*running)
+        infer_first_stretch(walk, event->other, event, KYMO_STATE_RUNNING);
     *running = event->thread;
 
     struct kymo_stretch ended = { .thread = event->other,
@@ -213,6 +229,7 @@ static struct kymo_error *on_switch(struct walk *walk, const struct kymo_trace_e
 
 static struct kymo_error *on_waking(struct walk *walk, const struct kymo_trace_event *event)
 {
+    infer_first_stretch(walk, event->thread, event, KYMO_STATE_SLEEPING);
     enum kymo_state state = state_of(walk, event->thread);
     if (state == KYMO_STATE_RUNNING || state == KYMO_STATE_RUNNABLE)
         return NULL;
@@ -227,7 +244,7 @@ static struct kymo_error *on_waking(struct walk *walk, const struct kymo_trace_e
 static struct kymo_error *on_point(struct walk *walk, const struct kymo_trace_event *event)
 {
     const struct kymo_selection *selection = walk->selection;
-    bool is_counter = event->kind == KYMO_EVENT_COUNTER;
+    bool is_counter = event->kind == KYMO_READ_COUNTER;
     if (event->category == walk->recorder)
         return walk->visitor.event(walk->context, event);
     if (event->time_ns > selection->to_ns ||
@@ -263,7 +280,7 @@ static struct kymo_error *enter_window(struct walk *walk)
     struct kymo_error *err = NULL;
     for (size_t i = 0; !err && i < walk->tracks.count; i++) {
         struct kymo_trace_track *track = walk->trace->tracks.items[i];
-        struct kymo_trace_event event = { .kind = KYMO_EVENT_COUNTER,
+        struct kymo_trace_event event = { .kind = KYMO_READ_COUNTER,
                                           .time_ns = walk->selection->from_ns,
                                           .track = track,
                                           .thread = track->thread,
@@ -286,13 +303,13 @@ static struct kymo_error *on_event(void *context, const struct kymo_trace_event 
             return err;
     }
     switch (event->kind) {
-    case KYMO_EVENT_BEGIN:
-    case KYMO_EVENT_END:
+    case KYMO_READ_BEGIN:
+    case KYMO_READ_END:
         return on_slice_event(walk, event);
-    case KYMO_EVENT_SWITCH:
+    case KYMO_READ_SWITCH:
         return walk->visitor.stretch ? on_switch(walk, event) : NULL;
-    case KYMO_EVENT_WAKING:
-    case KYMO_EVENT_FORK:
+    case KYMO_READ_WAKING:
+    case KYMO_READ_FORK:
         return walk->visitor.stretch ? on_waking(walk, event) : NULL;
     default:
         return walk->visitor.event ? on_point(walk, event) : NULL;

@@ -76,6 +76,11 @@ struct kymo_visitor {
      * comes at its start. Instants in KYMO_CATEGORY_RECORDER come whatever the query says.
      */
     kymo_event_handler *event;
+    /*
+     * Adds the stretch that a thread's first event implies, from where scheduling starts: it ran
+     * before it was switched out, and slept before it was woken. Perfetto shows no such stretch.
+     */
+    bool infers_first_stretch;
 };
 
 /* What the query came to. Reading fills it before the first visit. */

@@ -52,11 +52,11 @@ static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
     if (as_json)
         return print_json(kymo_summary_json(&summary, top ? top : SIZE_MAX));
 
-    KYMO_AUTO(kymo_page_deinit)
-    struct kymo_page page = { .width = terminal_width(), .rows = top ? top : DEFAULT_ROWS };
-    kymo_summary_print(&summary, &page);
-    fputs(kymo_buffer_text(&page.text), stdout);
-    return kymo_error_unless(!page.text.failed);
+    KYMO_AUTO(kymo_sheet_deinit)
+    struct kymo_sheet sheet = { .width = terminal_width(), .rows = top ? top : DEFAULT_ROWS };
+    kymo_summary_print(&summary, &sheet);
+    fputs(kymo_buffer_text(&sheet.text), stdout);
+    return kymo_error_unless(!sheet.text.failed);
 }
 
 const struct kymo_command kymo_command_report = {

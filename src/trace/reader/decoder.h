@@ -17,26 +17,26 @@
 #define KYMO_SEQUENCE_CLOCKS 4
 
 /* The comments list each record's fields. */
-enum kymo_record_kind {
+enum kymo_queued_kind {
     /* Of a track. The first four are the event kinds of the same value. */
-    KYMO_RECORD_BEGIN,     /* name, category, stack */
-    KYMO_RECORD_END,       /* */
-    KYMO_RECORD_INSTANT,   /* name, category, stack */
-    KYMO_RECORD_COUNTER,   /* the bits of a double, with the bytes reversed */
-    KYMO_RECORD_DESCRIBE,  /* name */
-    KYMO_RECORD_EARLY_END, /* an end that was written with its begin */
+    KYMO_QUEUED_BEGIN,     /* name, category, stack */
+    KYMO_QUEUED_END,       /* */
+    KYMO_QUEUED_INSTANT,   /* name, category, stack */
+    KYMO_QUEUED_COUNTER,   /* the bits of a double, with the bytes reversed */
+    KYMO_QUEUED_DESCRIBE,  /* name */
+    KYMO_QUEUED_EARLY_END, /* an end that was written with its begin */
     /* Of a CPU. */
-    KYMO_RECORD_SWITCH,     /* next tid, its name, state, and if known: previous tid + 1, name */
-    KYMO_RECORD_WAKING,     /* tid, name, flags, and if known: the waker's tid + 1 */
-    KYMO_RECORD_SAMPLE,     /* pid, tid, stack, period */
-    KYMO_RECORD_FORK,       /* tid, name, parent's tid, clone flags */
-    KYMO_RECORD_TRACEPOINT, /* tid, event kind, name, category */
-    KYMO_RECORD_MARKER,     /* tid, phase letter, pid, name, value */
-    KYMO_RECORD_RSS,        /* tid, counter's name, bytes, address space, whether it is the tid's */
+    KYMO_QUEUED_SWITCH,     /* next tid, its name, state, and if known: previous tid + 1, name */
+    KYMO_QUEUED_WAKING,     /* tid, name, flags, and if known: the waker's tid + 1 */
+    KYMO_QUEUED_SAMPLE,     /* pid, tid, stack, period */
+    KYMO_QUEUED_FORK,       /* tid, name, parent's tid, clone flags */
+    KYMO_QUEUED_TRACEPOINT, /* tid, event kind, name, category */
+    KYMO_QUEUED_MARKER,     /* tid, phase letter, pid, name, value */
+    KYMO_QUEUED_RSS,        /* tid, counter's name, bytes, address space, whether it is the tid's */
     /* Of nothing in particular. */
-    KYMO_RECORD_PROCESS, /* pid, parent's pid, name, command, start */
-    KYMO_RECORD_THREAD,  /* tid, name, pid */
-    KYMO_RECORD_GAUGE,   /* pid or 0, name, value */
+    KYMO_QUEUED_PROCESS, /* pid, parent's pid, name, command, start */
+    KYMO_QUEUED_THREAD,  /* tid, name, pid */
+    KYMO_QUEUED_GAUGE,   /* pid or 0, name, value */
 };
 
 struct kymo_decoded_track {
@@ -119,7 +119,7 @@ static inline bool kymo_decoder_check(struct kymo_decoder *decoder, bool allocat
 #define KYMO_DECODER_PUSH(decoder, stream, time, record_kind, ...)                                \
     kymo_queue_push(                                                                              \
         &(decoder)->queue, stream,                                                                \
-        &(struct kymo_record){ .time_ns = time, .kind = record_kind, .fields = { __VA_ARGS__ } }, \
+        &(struct kymo_queued){ .time_ns = time, .kind = record_kind, .fields = { __VA_ARGS__ } }, \
         KYMO_COUNT(((uint64_t[]){ __VA_ARGS__ })))
 
 /* sequence.c: interned data, defaults and clocks. */

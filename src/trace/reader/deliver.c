@@ -36,13 +36,13 @@ static void emit_on(struct kymo_decoder *decoder, const struct kymo_trace_track 
 }
 
 static void deliver_track_event(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
-                                const struct kymo_record *record, struct kymo_trace_event *event)
+                                const struct kymo_queued *record, struct kymo_trace_event *event)
 {
     if (KYMO_UNLIKELY(!track->bound))
         kymo_decoder_bind_track(decoder, track, record->time_ns);
     event->track = &track->shown;
     event->thread = track->shown.thread;
-    if (event->kind == KYMO_EVENT_COUNTER) {
+    if (event->kind == KYMO_READ_COUNTER) {
         uint64_t bits = __builtin_bswap64(record->fields[0]);
         memcpy(&event->value, &bits, sizeof(bits));
     } else {
@@ -69,7 +69,7 @@ static void deliver_switch(struct kymo_decoder *decoder, struct kymo_decoded_cpu
                            const uint64_t *fields, struct kymo_trace_event *event)
 {
     bool is_usable = cpu->switched || fields[3];
-    event->kind = KYMO_EVENT_SWITCH;
+    event->kind = KYMO_READ_SWITCH;
     event->thread = named_thread(decoder, fields[0], fields[1], event->time_ns);
     event->other =
         fields[3] ? named_thread(decoder, fields[3] - 1, fields[4], event->time_ns) : cpu->current;
@@ -86,7 +86,7 @@ static void deliver_switch(struct kymo_decoder *decoder, struct kymo_decoded_cpu
 static void deliver_waking(struct kymo_decoder *decoder, struct kymo_decoded_cpu *cpu,
                            const uint64_t *fields, struct kymo_trace_event *event)
 {
-    event->kind = KYMO_EVENT_WAKING;
+    event->kind = KYMO_READ_WAKING;
     event->thread = named_thread(decoder, fields[0], fields[1], event->time_ns);
     if (!(fields[2] & IN_INTERRUPT))
         event->other =
@@ -98,7 +98,7 @@ static void deliver_waking(struct kymo_decoder *decoder, struct kymo_decoded_cpu
 static void deliver_fork(struct kymo_decoder *decoder, const uint64_t *fields,
                          struct kymo_trace_event *event)
 {
-    event->kind = KYMO_EVENT_FORK;
+    event->kind = KYMO_READ_FORK;
     event->other = named_thread(decoder, fields[2], 0, event->time_ns);
     event->thread =
         kymo_decoder_fork(decoder, event->other, (pid_t)fields[0], fields[3] & CLONE_THREAD);
@@ -111,7 +111,7 @@ static void deliver_fork(struct kymo_decoder *decoder, const uint64_t *fields,
 static void deliver_sample(struct kymo_decoder *decoder, const uint64_t *fields,
                            struct kymo_trace_event *event)
 {
-    event->kind = KYMO_EVENT_SAMPLE;
+    event->kind = KYMO_READ_SAMPLE;
     event->thread =
         kymo_decoder_thread(decoder, (pid_t)fields[0], (pid_t)fields[1], event->time_ns);
     event->stack = (kymo_stack_id)fields[2];
@@ -137,10 +137,10 @@ static void deliver_marker(struct kymo_decoder *decoder, const uint64_t *fields,
                            struct kymo_trace_event *event)
 {
     char phase = (char)fields[1];
-    event->kind = phase == 'B' || phase == 'S'   ? KYMO_EVENT_BEGIN
-                  : phase == 'E' || phase == 'F' ? KYMO_EVENT_END
-                  : phase == 'I'                 ? KYMO_EVENT_INSTANT
-                                                 : KYMO_EVENT_COUNTER;
+    event->kind = phase == 'B' || phase == 'S'   ? KYMO_READ_BEGIN
+                  : phase == 'E' || phase == 'F' ? KYMO_READ_END
+                  : phase == 'I'                 ? KYMO_READ_INSTANT
+                                                 : KYMO_READ_COUNTER;
     event->name = (kymo_string_id)fields[3];
     event->value = (double)(int64_t)fields[4];
     struct kymo_trace_track track = { 0 };
@@ -158,7 +158,7 @@ static void deliver_marker(struct kymo_decoder *decoder, const uint64_t *fields,
 static void deliver_gauge(struct kymo_decoder *decoder, struct kymo_trace_process *process,
                           const uint64_t *fields, struct kymo_trace_event *event)
 {
-    event->kind = KYMO_EVENT_COUNTER;
+    event->kind = KYMO_READ_COUNTER;
     event->value = (double)(int64_t)fields[2];
     struct kymo_trace_track track = { .process = process, .name = (kymo_string_id)fields[1] };
     emit_on(decoder, &track, 0, event);
@@ -179,20 +179,20 @@ static void deliver_rss(struct kymo_decoder *decoder, const uint64_t *fields,
 }
 
 static void deliver_cpu_event(struct kymo_decoder *decoder, struct kymo_decoded_cpu *cpu,
-                              const struct kymo_record *record, struct kymo_trace_event *event)
+                              const struct kymo_queued *record, struct kymo_trace_event *event)
 {
     event->cpu = cpu->index;
-    if (record->kind == KYMO_RECORD_SWITCH)
+    if (record->kind == KYMO_QUEUED_SWITCH)
         deliver_switch(decoder, cpu, record->fields, event);
-    else if (record->kind == KYMO_RECORD_WAKING)
+    else if (record->kind == KYMO_QUEUED_WAKING)
         deliver_waking(decoder, cpu, record->fields, event);
-    else if (record->kind == KYMO_RECORD_SAMPLE)
+    else if (record->kind == KYMO_QUEUED_SAMPLE)
         deliver_sample(decoder, record->fields, event);
-    else if (record->kind == KYMO_RECORD_FORK)
+    else if (record->kind == KYMO_QUEUED_FORK)
         deliver_fork(decoder, record->fields, event);
-    else if (record->kind == KYMO_RECORD_TRACEPOINT)
+    else if (record->kind == KYMO_QUEUED_TRACEPOINT)
         deliver_tracepoint(decoder, record->fields, event);
-    else if (record->kind == KYMO_RECORD_MARKER)
+    else if (record->kind == KYMO_QUEUED_MARKER)
         deliver_marker(decoder, record->fields, event);
     else
         deliver_rss(decoder, record->fields, event);
@@ -221,27 +221,27 @@ static void note_thread(struct kymo_decoder *decoder, const uint64_t *fields)
 }
 
 static inline void deliver(struct kymo_decoder *decoder, struct kymo_stream *stream,
-                           const struct kymo_record *record)
+                           const struct kymo_queued *record)
 {
     struct kymo_trace_event event = { .time_ns = record->time_ns, .arguments = record->tail };
     const uint64_t *fields = record->fields;
-    if (record->kind <= KYMO_RECORD_COUNTER) {
+    if (record->kind <= KYMO_QUEUED_COUNTER) {
         event.kind = (enum kymo_trace_event_kind)record->kind;
         deliver_track_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, events),
                             record, &event);
-    } else if (record->kind == KYMO_RECORD_DESCRIBE) {
+    } else if (record->kind == KYMO_QUEUED_DESCRIBE) {
         kymo_decoder_name_task(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, aside),
                                (kymo_string_id)fields[0]);
-    } else if (record->kind == KYMO_RECORD_EARLY_END) {
-        event.kind = KYMO_EVENT_END;
+    } else if (record->kind == KYMO_QUEUED_EARLY_END) {
+        event.kind = KYMO_READ_END;
         deliver_track_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, aside),
                             record, &event);
-    } else if (record->kind <= KYMO_RECORD_RSS) {
+    } else if (record->kind <= KYMO_QUEUED_RSS) {
         deliver_cpu_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_cpu_stream, stream)->cpu,
                           record, &event);
-    } else if (record->kind == KYMO_RECORD_PROCESS) {
+    } else if (record->kind == KYMO_QUEUED_PROCESS) {
         note_process(decoder, fields);
-    } else if (record->kind == KYMO_RECORD_THREAD) {
+    } else if (record->kind == KYMO_QUEUED_THREAD) {
         note_thread(decoder, fields);
     } else {
         deliver_gauge(decoder, kymo_decoder_process(decoder, (pid_t)fields[0]), fields, &event);
@@ -250,7 +250,7 @@ static inline void deliver(struct kymo_decoder *decoder, struct kymo_stream *str
 
 bool kymo_decoder_deliver(struct kymo_decoder *decoder, uint64_t until_ns, size_t limit)
 {
-    struct kymo_record record;
+    struct kymo_queued record;
     for (; limit && !decoder->failure; limit--) {
         struct kymo_stream *stream = kymo_queue_pop(&decoder->queue, until_ns, &record);
         if (!stream)

@@ -8,13 +8,13 @@ static const struct stall {
     enum kymo_trace_event_kind kind;
 } stalls[] = {
     { "mm_vmscan_direct_reclaim_begin", "direct reclaim", RD_FTRACE_DIRECT_RECLAIM_BEGIN,
-      KYMO_EVENT_BEGIN },
-    { "mm_vmscan_direct_reclaim_end", "", RD_FTRACE_DIRECT_RECLAIM_END, KYMO_EVENT_END },
+      KYMO_READ_BEGIN },
+    { "mm_vmscan_direct_reclaim_end", "", RD_FTRACE_DIRECT_RECLAIM_END, KYMO_READ_END },
     { "mm_vmscan_memcg_reclaim_begin", "cgroup reclaim", RD_FTRACE_MEMCG_RECLAIM_BEGIN,
-      KYMO_EVENT_BEGIN },
-    { "mm_vmscan_memcg_reclaim_end", "", RD_FTRACE_MEMCG_RECLAIM_END, KYMO_EVENT_END },
-    { "mm_compaction_begin", "compaction", RD_FTRACE_COMPACTION_BEGIN, KYMO_EVENT_BEGIN },
-    { "mm_compaction_end", "", RD_FTRACE_COMPACTION_END, KYMO_EVENT_END },
+      KYMO_READ_BEGIN },
+    { "mm_vmscan_memcg_reclaim_end", "", RD_FTRACE_MEMCG_RECLAIM_END, KYMO_READ_END },
+    { "mm_compaction_begin", "compaction", RD_FTRACE_COMPACTION_BEGIN, KYMO_READ_BEGIN },
+    { "mm_compaction_end", "", RD_FTRACE_COMPACTION_END, KYMO_READ_END },
 };
 
 /* What every kernel event has. */
@@ -56,7 +56,7 @@ static bool push_stall(const struct header *header, uint32_t field, const char *
         if (tracepoint ? strcmp(tracepoint, stall->tracepoint) == 0 : stall->field == field) {
             kymo_string_id name = kymo_trace_intern_text(trace, stall->name);
             kymo_string_id category = kymo_trace_intern_text(trace, KYMO_CATEGORY_RECLAIM);
-            PUSH(header, KYMO_RECORD_TRACEPOINT, header->tid, stall->kind, name, category);
+            PUSH(header, KYMO_QUEUED_TRACEPOINT, header->tid, stall->kind, name, category);
             return true;
         }
     }
@@ -67,10 +67,10 @@ static bool push_stall(const struct header *header, uint32_t field, const char *
 static void push_instant(const struct header *header, kymo_string_id name)
 {
     struct kymo_decoder *decoder = header->decoder;
-    struct kymo_record record = {
+    struct kymo_queued record = {
         .time_ns = header->time_ns,
-        .kind = KYMO_RECORD_TRACEPOINT,
-        .fields = { header->tid, KYMO_EVENT_INSTANT, name,
+        .kind = KYMO_QUEUED_TRACEPOINT,
+        .fields = { header->tid, KYMO_READ_INSTANT, name,
                     kymo_trace_intern_text(decoder->trace, "ftrace") },
         .tail = kymo_cursor_over(decoder->scratch.data, decoder->scratch.size),
     };
@@ -135,7 +135,7 @@ static bool decode_marker(const struct header *header, struct kymo_cursor text)
     if (name[size] == '|')
         value = (uint64_t)strtoll(name + size + 1, NULL, 10);
     kymo_string_id id = kymo_trace_intern(header->decoder->trace, name, size);
-    PUSH(header, KYMO_RECORD_MARKER, header->tid, (uint64_t)phase, pid, id, value);
+    PUSH(header, KYMO_QUEUED_MARKER, header->tid, (uint64_t)phase, pid, id, value);
     return true;
 }
 
@@ -147,7 +147,7 @@ static bool decode_rss(const struct header *header, const struct kymo_wire_field
         return false;
     kymo_string_id name =
         kymo_trace_intern_text(header->decoder->trace, members[at[RD_RSS_MEMBER].value]);
-    PUSH(header, KYMO_RECORD_RSS, header->tid, name, at[RD_RSS_SIZE].value, at[RD_RSS_MM_ID].value,
+    PUSH(header, KYMO_QUEUED_RSS, header->tid, name, at[RD_RSS_SIZE].value, at[RD_RSS_MM_ID].value,
          at[RD_RSS_IS_CURRENT].value || !at[RD_RSS_MM_ID].number);
     return true;
 }
@@ -156,7 +156,7 @@ static void decode_switch(const struct header *header, const struct kymo_wire_fi
 {
     kymo_string_id next = kymo_decoder_intern(header->decoder, at[PB_SWITCH_NEXT_COMM].bytes);
     kymo_string_id previous = kymo_decoder_intern(header->decoder, at[PB_SWITCH_PREV_COMM].bytes);
-    PUSH(header, KYMO_RECORD_SWITCH, at[PB_SWITCH_NEXT_PID].value, next,
+    PUSH(header, KYMO_QUEUED_SWITCH, at[PB_SWITCH_NEXT_PID].value, next,
          at[PB_SWITCH_PREV_STATE].value, at[PB_SWITCH_PREV_PID].value + 1, previous);
 }
 
@@ -173,17 +173,17 @@ static bool decode_payload(const struct header *header, const struct kymo_wire_f
         return true;
     case PB_FTRACE_SCHED_WAKING:
         name = kymo_decoder_intern(decoder, at[RD_WAKING_COMM].bytes);
-        PUSH(header, KYMO_RECORD_WAKING, at[RD_WAKING_PID].value, name, header->flags,
+        PUSH(header, KYMO_QUEUED_WAKING, at[RD_WAKING_PID].value, name, header->flags,
              header->tid + 1);
         return true;
     case PB_FTRACE_TASK_NEWTASK:
         name = kymo_decoder_intern(decoder, at[RD_NEWTASK_COMM].bytes);
-        PUSH(header, KYMO_RECORD_FORK, at[RD_NEWTASK_PID].value, name, header->tid,
+        PUSH(header, KYMO_QUEUED_FORK, at[RD_NEWTASK_PID].value, name, header->tid,
              at[RD_NEWTASK_CLONE_FLAGS].value);
         return true;
     case PB_FTRACE_TASK_RENAME:
         name = kymo_decoder_intern(decoder, at[RD_RENAME_NEW_COMM].bytes);
-        KYMO_DECODER_PUSH(decoder, &decoder->tasks, header->time_ns, KYMO_RECORD_THREAD,
+        KYMO_DECODER_PUSH(decoder, &decoder->tasks, header->time_ns, KYMO_QUEUED_THREAD,
                           at[RD_RENAME_PID].value ? at[RD_RENAME_PID].value : header->tid, name);
         return true;
     case PB_FTRACE_SCHED_PROCESS_FREE: /* the thread's last switch has said as much */
@@ -229,7 +229,7 @@ struct columns {
 };
 
 static void decode_columns(struct kymo_decoder *decoder, struct kymo_stream *stream,
-                           enum kymo_record_kind kind, struct columns columns)
+                           enum kymo_queued_kind kind, struct columns columns)
 {
     uint64_t time_ns = 0;
     while (kymo_cursor_left(&columns.times)) {
@@ -258,10 +258,10 @@ static void decode_compact(struct kymo_decoder *decoder, struct kymo_decoded_cpu
             at[field.number] = field.bytes;
     }
     decode_columns(
-        decoder, &cpu->switches.stream, KYMO_RECORD_SWITCH,
+        decoder, &cpu->switches.stream, KYMO_QUEUED_SWITCH,
         (struct columns){ at[PB_COMPACT_SWITCH_TIMESTAMP], at[PB_COMPACT_SWITCH_NEXT_PID],
                           at[PB_COMPACT_SWITCH_NEXT_COMM], at[PB_COMPACT_SWITCH_PREV_STATE] });
-    decode_columns(decoder, &cpu->wakings.stream, KYMO_RECORD_WAKING,
+    decode_columns(decoder, &cpu->wakings.stream, KYMO_QUEUED_WAKING,
                    (struct columns){ at[PB_COMPACT_WAKING_TIMESTAMP], at[PB_COMPACT_WAKING_PID],
                                      at[PB_COMPACT_WAKING_COMM], at[PB_COMPACT_WAKING_FLAGS] });
 }

@@ -74,7 +74,7 @@ static void retire_first(struct kymo_queue *queue)
 }
 
 struct kymo_stream *kymo_queue_pop(struct kymo_queue *queue, uint64_t until_ns,
-                                   struct kymo_record *record)
+                                   struct kymo_queued *record)
 {
     if (!queue->heap.count || queue->heap.items[0].time_ns > until_ns)
         return NULL;

@@ -10,13 +10,13 @@
 #include "base/cursor.h"
 #include "base/varint.h"
 
-#define KYMO_RECORD_KINDS 16
-#define KYMO_RECORD_FIELDS 6
+#define KYMO_QUEUED_KINDS 16
+#define KYMO_QUEUED_FIELDS 6
 
-struct kymo_record {
+struct kymo_queued {
     uint64_t time_ns;
     unsigned kind;
-    uint64_t fields[KYMO_RECORD_FIELDS]; /* those that were not pushed come back as 0 */
+    uint64_t fields[KYMO_QUEUED_FIELDS]; /* those that were not pushed come back as 0 */
     struct kymo_cursor tail;             /* any further bytes */
 };
 
@@ -52,7 +52,7 @@ bool kymo_run_make_room(struct kymo_run *run, size_t size);
 
 /* Pushes the record with its first `count` fields. */
 static inline void kymo_queue_push(struct kymo_queue *queue, struct kymo_stream *stream,
-                                   const struct kymo_record *record, unsigned count)
+                                   const struct kymo_queued *record, unsigned count)
 {
     struct kymo_run *run = stream->run;
     if (KYMO_UNLIKELY(!run || record->time_ns < run->last_ns))
@@ -83,4 +83,4 @@ static inline void kymo_queue_push(struct kymo_queue *queue, struct kymo_stream 
  * The record's tail is valid until the next push or pop. Do not pop from a queue that has failed.
  */
 struct kymo_stream *kymo_queue_pop(struct kymo_queue *queue, uint64_t until_ns,
-                                   struct kymo_record *record);
+                                   struct kymo_queued *record);

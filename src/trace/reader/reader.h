@@ -10,14 +10,14 @@
 #include "trace/reader/arguments.h"
 
 enum kymo_trace_event_kind {
-    KYMO_EVENT_BEGIN,   /* track, name, category, arguments, stack */
-    KYMO_EVENT_END,     /* track, arguments */
-    KYMO_EVENT_INSTANT, /* as BEGIN; a tracepoint is one too, in category "ftrace" */
-    KYMO_EVENT_COUNTER, /* track, value */
-    KYMO_EVENT_SAMPLE,  /* thread, cpu, stack, period_ns */
-    KYMO_EVENT_SWITCH,  /* on `cpu`, `other` leaves in `state` and `thread` runs; NULL is idle */
-    KYMO_EVENT_WAKING,  /* `other` wakes `thread`; `other` is NULL for an interrupt */
-    KYMO_EVENT_FORK,    /* `other` starts `thread` */
+    KYMO_READ_BEGIN,   /* track, name, category, arguments, stack */
+    KYMO_READ_END,     /* track, arguments */
+    KYMO_READ_INSTANT, /* as BEGIN; a tracepoint is one too, in category "ftrace" */
+    KYMO_READ_COUNTER, /* track, value */
+    KYMO_READ_SAMPLE,  /* thread, cpu, stack, period_ns */
+    KYMO_READ_SWITCH,  /* on `cpu`, `other` leaves in `state` and `thread` runs; NULL is idle */
+    KYMO_READ_WAKING,  /* `other` wakes `thread`; `other` is NULL for an interrupt */
+    KYMO_READ_FORK,    /* `other` starts `thread` */
 };
 
 /* Bits of a switch's state, as the kernel has them. With none set, the thread is still runnable. */

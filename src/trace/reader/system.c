@@ -15,7 +15,7 @@ void kymo_decode_sample(struct kymo_decoder *decoder, struct kymo_sequence *sequ
     } else if (at[PB_SAMPLE_TID]) {
         kymo_stack_id stack =
             kymo_sequence_lookup(sequence, PB_INTERNED_CALLSTACK, at[PB_SAMPLE_CALLSTACK]);
-        KYMO_DECODER_PUSH(decoder, &cpu->samples.stream, time_ns, KYMO_RECORD_SAMPLE,
+        KYMO_DECODER_PUSH(decoder, &cpu->samples.stream, time_ns, KYMO_QUEUED_SAMPLE,
                           at[PB_SAMPLE_PID], at[PB_SAMPLE_TID], stack, sequence->sample_period_ns);
     }
 }
@@ -41,7 +41,7 @@ static void decode_process(struct kymo_decoder *decoder, uint64_t time_ns, struc
     }
     kymo_string_id name = kymo_trace_intern(decoder->trace, command->data, first_word);
     kymo_string_id whole = kymo_trace_intern(decoder->trace, command->data, command->size);
-    KYMO_DECODER_PUSH(decoder, &decoder->tasks, time_ns, KYMO_RECORD_PROCESS, pid, parent, name,
+    KYMO_DECODER_PUSH(decoder, &decoder->tasks, time_ns, KYMO_QUEUED_PROCESS, pid, parent, name,
                       whole, start_ns);
 }
 
@@ -55,7 +55,7 @@ void kymo_decode_process_tree(struct kymo_decoder *decoder, uint64_t time_ns,
             continue;
         struct kymo_wire_message thread = kymo_wire_parse(field.bytes);
         kymo_string_id name = kymo_decoder_intern(decoder, thread.at[PB_TREE_THREAD_NAME].bytes);
-        KYMO_DECODER_PUSH(decoder, &decoder->tasks, time_ns, KYMO_RECORD_THREAD,
+        KYMO_DECODER_PUSH(decoder, &decoder->tasks, time_ns, KYMO_QUEUED_THREAD,
                           thread.at[PB_TREE_THREAD_TID].value, name,
                           thread.at[PB_TREE_THREAD_TGID].value);
     }
@@ -65,7 +65,7 @@ static void push_kilobytes(struct kymo_decoder *decoder, uint64_t time_ns, uint6
                            const char *counter, uint64_t kilobytes)
 {
     kymo_string_id name = kymo_trace_intern_text(decoder->trace, counter);
-    KYMO_DECODER_PUSH(decoder, &decoder->gauges, time_ns, KYMO_RECORD_GAUGE, pid, name,
+    KYMO_DECODER_PUSH(decoder, &decoder->gauges, time_ns, KYMO_QUEUED_GAUGE, pid, name,
                       kilobytes * KYMO_KIB);
 }
 

@@ -42,7 +42,7 @@ void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns,
     track->tid = is_thread ? (pid_t)task.at[PB_TRACK_THREAD_TID].value : 0;
     name = kymo_decoder_intern(
         decoder, task.at[is_thread ? PB_TRACK_THREAD_NAME : PB_TRACK_PROCESS_NAME].bytes);
-    KYMO_DECODER_PUSH(decoder, &track->aside, time_ns, KYMO_RECORD_DESCRIBE, name);
+    KYMO_DECODER_PUSH(decoder, &track->aside, time_ns, KYMO_QUEUED_DESCRIBE, name);
 }
 
 /* False for a kind of value that has no flat form: a dictionary or an array. */
@@ -110,7 +110,7 @@ static void push_counter(struct kymo_decoder *decoder, struct kymo_decoded_track
     uint64_t bits;
     memcpy(&bits, &value, sizeof(bits));
     /* Round numbers end in zeros, which this moves to where a varint drops them. */
-    KYMO_DECODER_PUSH(decoder, &track->events, time_ns, KYMO_RECORD_COUNTER,
+    KYMO_DECODER_PUSH(decoder, &track->events, time_ns, KYMO_QUEUED_COUNTER,
                       __builtin_bswap64(bits));
 }
 
@@ -124,7 +124,7 @@ static uint64_t decode_legacy(struct kymo_decoder *decoder, struct kymo_decoded_
         if (!legacy.at[RD_LEGACY_DURATION_US].value)
             return PB_TYPE_INSTANT;
         time_ns += legacy.at[RD_LEGACY_DURATION_US].value * KYMO_MICROSECOND;
-        KYMO_DECODER_PUSH(decoder, &track->aside, time_ns, KYMO_RECORD_EARLY_END, 0);
+        KYMO_DECODER_PUSH(decoder, &track->aside, time_ns, KYMO_QUEUED_EARLY_END, 0);
         return PB_TYPE_BEGIN;
     case 'B':
         return PB_TYPE_BEGIN;
@@ -140,10 +140,10 @@ static uint64_t decode_legacy(struct kymo_decoder *decoder, struct kymo_decoded_
 }
 
 static void push_slice_event(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
-                             struct kymo_record *record)
+                             struct kymo_queued *record)
 {
     record->tail = kymo_cursor_over(decoder->scratch.data, decoder->scratch.size);
-    if (record->kind == KYMO_RECORD_END)
+    if (record->kind == KYMO_QUEUED_END)
         kymo_queue_push(&decoder->queue, &track->events, record, 0);
     else if (!record->fields[2])
         kymo_queue_push(&decoder->queue, &track->events, record, 2);
@@ -193,8 +193,8 @@ void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence 
     } else if (type == PB_TYPE_COUNTER) {
         push_counter(decoder, track, time_ns, value);
     } else {
-        struct kymo_record record = { .time_ns = time_ns,
-                                      .kind = KYMO_RECORD_BEGIN + (unsigned)(type - PB_TYPE_BEGIN),
+        struct kymo_queued record = { .time_ns = time_ns,
+                                      .kind = KYMO_QUEUED_BEGIN + (unsigned)(type - PB_TYPE_BEGIN),
                                       .fields = { name, category, stack } };
         push_slice_event(decoder, track, &record);
     }
@@ -211,9 +211,9 @@ void kymo_decode_trigger(struct kymo_decoder *decoder, uint64_t time_ns, struct 
     };
     decoder->scratch.size = 0;
     kymo_arguments_append(&decoder->scratch, &name);
-    struct kymo_record record = {
+    struct kymo_queued record = {
         .time_ns = time_ns,
-        .kind = KYMO_RECORD_INSTANT,
+        .kind = KYMO_QUEUED_INSTANT,
         .fields = { kymo_trace_intern_text(decoder->trace, "perfetto trigger"),
                     decoder->recorder_category },
     };

@@ -3,23 +3,23 @@
 
 #include "analysis/summary.h"
 
-struct kymo_page {
+struct kymo_sheet {
     struct kymo_buffer text; /* `failed` tells of any lack of memory */
     size_t width;            /* at which rows are cut; 0 for never */
     size_t rows;             /* that a table shows */
     struct kymo_buffer line; /* add to it in any way, then end it */
 };
 
-void kymo_page_deinit(struct kymo_page *page);
+void kymo_sheet_deinit(struct kymo_sheet *sheet);
 
-/* Each adds to the line and ends it. A row is cut to the page's width; a sentence never is. */
-void kymo_page_row(struct kymo_page *page, const char *format, ...) KYMO_PRINTF(2, 3);
-void kymo_page_say(struct kymo_page *page, const char *format, ...) KYMO_PRINTF(2, 3);
-void kymo_page_end_row(struct kymo_page *page);
-void kymo_page_gap(struct kymo_page *page);
+/* Each adds to the line and ends it. A row is cut to the sheet's width; a sentence never is. */
+void kymo_sheet_row(struct kymo_sheet *sheet, const char *format, ...) KYMO_PRINTF(2, 3);
+void kymo_sheet_say(struct kymo_sheet *sheet, const char *format, ...) KYMO_PRINTF(2, 3);
+void kymo_sheet_end_row(struct kymo_sheet *sheet);
+void kymo_sheet_gap(struct kymo_sheet *sheet);
 
 /* The first lines of every report: which trace it is, why it was saved, and what it lacks. */
-void kymo_page_heading(struct kymo_page *page, const struct kymo_summary *summary);
+void kymo_sheet_heading(struct kymo_sheet *sheet, const struct kymo_summary *summary);
 
 /* Append "redis (pid 7)" and "io-1 (tid 9) of redis". */
 void kymo_process_label(const struct kymo_trace *trace, const struct kymo_trace_process *process,

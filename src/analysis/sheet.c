@@ -1,4 +1,4 @@
-#include "analysis/page.h"
+#include "analysis/sheet.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -6,10 +6,10 @@
 #include "base/clock.h"
 #include "base/text.h"
 
-void kymo_page_deinit(struct kymo_page *page)
+void kymo_sheet_deinit(struct kymo_sheet *sheet)
 {
-    kymo_buffer_deinit(&page->text);
-    kymo_buffer_deinit(&page->line);
+    kymo_buffer_deinit(&sheet->text);
+    kymo_buffer_deinit(&sheet->line);
 }
 
 /* Cuts what follows `start` to `width` characters, the last three of them dots. */
@@ -27,62 +27,62 @@ static void cut(struct kymo_buffer *text, size_t start, size_t width)
     }
 }
 
-static void end_line(struct kymo_page *page, size_t width)
+static void end_line(struct kymo_sheet *sheet, size_t width)
 {
-    size_t start = page->text.size;
-    kymo_text_append_printable(&page->text, page->line.data, page->line.size);
+    size_t start = sheet->text.size;
+    kymo_text_append_printable(&sheet->text, sheet->line.data, sheet->line.size);
     if (width)
-        cut(&page->text, start, width);
-    kymo_buffer_append(&page->text, "\n", 1);
-    page->text.failed |= page->line.failed;
-    page->line.size = 0;
+        cut(&sheet->text, start, width);
+    kymo_buffer_append(&sheet->text, "\n", 1);
+    sheet->text.failed |= sheet->line.failed;
+    sheet->line.size = 0;
 }
 
-static KYMO_PRINTF(2, 0) void add(struct kymo_page *page, const char *format, va_list arguments)
+static KYMO_PRINTF(2, 0) void add(struct kymo_sheet *sheet, const char *format, va_list arguments)
 {
     char *text;
     int size = vasprintf(&text, format, arguments);
-    page->line.failed |= size < 0;
+    sheet->line.failed |= size < 0;
     if (size >= 0) {
-        kymo_buffer_append(&page->line, text, (size_t)size);
+        kymo_buffer_append(&sheet->line, text, (size_t)size);
         free(text);
     }
 }
 
-void kymo_page_row(struct kymo_page *page, const char *format, ...)
+void kymo_sheet_row(struct kymo_sheet *sheet, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    add(page, format, arguments);
+    add(sheet, format, arguments);
     va_end(arguments);
-    end_line(page, page->width);
+    end_line(sheet, sheet->width);
 }
 
-void kymo_page_say(struct kymo_page *page, const char *format, ...)
+void kymo_sheet_say(struct kymo_sheet *sheet, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    add(page, format, arguments);
+    add(sheet, format, arguments);
     va_end(arguments);
-    end_line(page, 0);
+    end_line(sheet, 0);
 }
 
-void kymo_page_end_row(struct kymo_page *page)
+void kymo_sheet_end_row(struct kymo_sheet *sheet)
 {
-    end_line(page, page->width);
+    end_line(sheet, sheet->width);
 }
 
-void kymo_page_gap(struct kymo_page *page)
+void kymo_sheet_gap(struct kymo_sheet *sheet)
 {
-    kymo_buffer_append(&page->text, "\n", 1);
+    kymo_buffer_append(&sheet->text, "\n", 1);
 }
 
-static void print_title(struct kymo_page *page, const struct kymo_summary *summary)
+static void print_title(struct kymo_sheet *sheet, const struct kymo_summary *summary)
 {
     const struct kymo_trace *trace = &summary->trace;
     const struct kymo_recording *recording = &summary->recording;
     const struct kymo_selection *window = &summary->selection;
-    struct kymo_buffer *line = &page->line;
+    struct kymo_buffer *line = &sheet->line;
     kymo_buffer_printf(line, "%s: %s", summary->path,
                        KYMO_DURATION(window->to_ns - window->from_ns));
     if (window->from_ns != trace->start_ns || window->to_ns != trace->end_ns)
@@ -95,38 +95,38 @@ static void print_title(struct kymo_page *page, const struct kymo_summary *summa
     KYMO_ARRAY_FOREACH(label, &recording->labels)
         kymo_buffer_printf(line, ", %s=%s", kymo_trace_text(trace, label->key),
                            kymo_trace_text(trace, label->value));
-    end_line(page, 0);
+    end_line(sheet, 0);
     if (recording->target)
-        kymo_page_row(page, "Target: %s", kymo_trace_text(trace, recording->target));
+        kymo_sheet_row(sheet, "Target: %s", kymo_trace_text(trace, recording->target));
 }
 
-static void print_trigger(struct kymo_page *page, const struct kymo_trace *trace,
+static void print_trigger(struct kymo_sheet *sheet, const struct kymo_trace *trace,
                           const struct kymo_trigger_row *trigger)
 {
-    kymo_buffer_printf(&page->line, "Trigger at %s: %s",
+    kymo_buffer_printf(&sheet->line, "Trigger at %s: %s",
                        kymo_moment_format(trace, trigger->time_ns).text,
                        kymo_trace_text(trace, trigger->name));
     if (trigger->detail)
-        kymo_buffer_printf(&page->line, ": %s", kymo_trace_text(trace, trigger->detail));
+        kymo_buffer_printf(&sheet->line, ": %s", kymo_trace_text(trace, trigger->detail));
     if (trigger->suppressed)
-        kymo_buffer_printf(&page->line, " (and %s suppressed)", KYMO_NUMBER(trigger->suppressed));
-    end_line(page, 0);
+        kymo_buffer_printf(&sheet->line, " (and %s suppressed)", KYMO_NUMBER(trigger->suppressed));
+    end_line(sheet, 0);
 }
 
-void kymo_page_heading(struct kymo_page *page, const struct kymo_summary *summary)
+void kymo_sheet_heading(struct kymo_sheet *sheet, const struct kymo_summary *summary)
 {
-    print_title(page, summary);
-    for (size_t i = 0; i < KYMO_MIN(summary->triggers.count, page->rows); i++)
-        print_trigger(page, &summary->trace, &summary->triggers.items[i]);
-    if (summary->triggers.count > page->rows)
-        kymo_page_say(page, "%s more triggers follow.",
-                      KYMO_NUMBER(summary->triggers.count - page->rows));
+    print_title(sheet, summary);
+    for (size_t i = 0; i < KYMO_MIN(summary->triggers.count, sheet->rows); i++)
+        print_trigger(sheet, &summary->trace, &summary->triggers.items[i]);
+    if (summary->triggers.count > sheet->rows)
+        kymo_sheet_say(sheet, "%s more triggers follow.",
+                       KYMO_NUMBER(summary->triggers.count - sheet->rows));
 
     KYMO_AUTO_BUFFER struct kymo_buffer notices = { 0 };
     kymo_summary_notices(summary, &notices);
     for (const char *at = kymo_buffer_text(&notices); *at; at += strcspn(at, "\n") + 1)
-        kymo_page_say(page, "Notice: %.*s", (int)strcspn(at, "\n"), at);
-    page->text.failed |= notices.failed;
+        kymo_sheet_say(sheet, "Notice: %.*s", (int)strcspn(at, "\n"), at);
+    sheet->text.failed |= notices.failed;
 }
 
 void kymo_process_label(const struct kymo_trace *trace, const struct kymo_trace_process *process,
