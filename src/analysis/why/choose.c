@@ -1,0 +1,301 @@
+/* Decides what a question is about. */
+#include "analysis/why/why.h"
+#include "base/clock.h"
+#include "base/text.h"
+
+/* How much of a thread's past to explain when a trigger names only a moment. */
+#define BEFORE_TRIGGER_NS KYMO_SECOND
+
+static struct kymo_subject subject_of(const struct kymo_occurrence *occurrence)
+{
+    const struct kymo_trace_track *track = occurrence->track;
+    return (struct kymo_subject){
+        .inquiry = { .period = { occurrence->begin_ns, occurrence->end_ns }, .track = track },
+        .thread = track->thread,
+        .finished = occurrence->finished,
+    };
+}
+
+/* `first`, if given, is one of the row's slowest. */
+static void choose_span(struct kymo_why *why, const struct kymo_span_row *row,
+                        const struct kymo_occurrence *first)
+{
+    why->kind = KYMO_SUBJECT_SPAN;
+    why->name = row->name;
+    if (first)
+        why->subjects[why->subject_count++] = subject_of(first);
+    for (const struct kymo_occurrence *slow = row->slowest; slow < row->slowest + KYMO_SLOWEST;
+         slow++)
+        if (slow->track && slow != first)
+            why->subjects[why->subject_count++] = subject_of(slow);
+    why->has_typical =
+        row->typical.track && row->typical.begin_ns != why->subjects[0].inquiry.period.begin_ns;
+    if (why->has_typical)
+        why->typical = subject_of(&row->typical);
+}
+
+static const struct kymo_span_row *find_span(const struct kymo_summary *summary, const char *name)
+{
+    KYMO_ARRAY_FOREACH(row, &summary->spans)
+        if (strcmp(kymo_trace_text(&summary->trace, row->name), name) == 0)
+            return row;
+    return NULL;
+}
+
+/* The span whose slowest lost most against its median. One that occurs once has no median. */
+static bool choose_outlier(struct kymo_why *why)
+{
+    const struct kymo_span_row *worst = NULL, *longest = NULL;
+    uint64_t worst_ns = 0;
+    KYMO_ARRAY_FOREACH(row, &why->summary->spans) {
+        uint64_t ns = kymo_occurrence_length(&row->slowest[0]);
+        if (!row->slowest[0].track->thread)
+            continue;
+        if (!longest || ns > kymo_occurrence_length(&longest->slowest[0]))
+            longest = row;
+        if (row->count && ns - row->p50_ns > worst_ns) {
+            worst = row;
+            worst_ns = ns - row->p50_ns;
+        }
+    }
+    if (longest) {
+        why->choice = worst ? "the span that ran furthest over its usual time" : "the longest span";
+        choose_span(why, worst ? worst : longest, NULL);
+    }
+    return longest;
+}
+
+/* The part of the window in which the thread existed. */
+static struct kymo_subject thread_subject(const struct kymo_summary *summary,
+                                          const struct kymo_trace_thread *thread,
+                                          struct kymo_period period)
+{
+    struct kymo_period life = { thread->born ? thread->first_ns : 0,
+                                thread->ended ? thread->last_ns : UINT64_MAX };
+    struct kymo_period window = { summary->selection.from_ns, summary->selection.to_ns };
+    period = kymo_period_overlap(kymo_period_overlap(period, window), life);
+    return (struct kymo_subject){ .inquiry.period = period,
+                                  .thread = thread,
+                                  .finished = thread->ended };
+}
+
+static const struct kymo_period all_time = { 0, UINT64_MAX };
+
+static struct kymo_subject life_subject(const struct kymo_summary *summary,
+                                        const struct kymo_process_row *row)
+{
+    const struct kymo_occurrence *life = &row->life;
+    struct kymo_subject subject = thread_subject(
+        summary, row->process->main_thread,
+        life->track ? (struct kymo_period){ life->begin_ns, life->end_ns } : all_time);
+    subject.finished |= life->finished;
+    return subject;
+}
+
+static int by_length(const void *left, const void *right)
+{
+    const struct kymo_subject *a = left, *b = right;
+    return KYMO_COMPARE(kymo_period_length(b->inquiry.period),
+                        kymo_period_length(a->inquiry.period));
+}
+
+/* The longest lives of the processes with this name; with NULL, of the target's or those chosen. */
+static struct kymo_error *choose_lives(struct kymo_why *why, const char *name)
+{
+    const struct kymo_summary *summary = why->summary;
+    KYMO_AUTO_FREE struct kymo_subject *lives =
+        calloc(summary->processes.count + 1, sizeof(*lives));
+    size_t count = 0;
+    if (!lives)
+        return kymo_error_no_memory();
+    KYMO_ARRAY_FOREACH(row, &summary->processes) {
+        const struct kymo_trace_process *process = row->process;
+        if (process->main_thread &&
+            (name ? kymo_task_matches(&summary->trace, name, process->pid, process->name)
+                  : row->is_target || summary->selection.processes))
+            lives[count++] = life_subject(summary, row);
+    }
+    qsort(lives, count, sizeof(*lives), by_length);
+
+    /* Only runs of one program can be set side by side. */
+    size_t alike = 0;
+    for (size_t i = 0; i < count; i++)
+        if (lives[i].thread->process->name == lives[0].thread->process->name)
+            lives[alike++] = lives[i];
+    why->kind = KYMO_SUBJECT_LIFE;
+    why->subject_count = KYMO_MIN(alike, KYMO_SLOWEST);
+    memcpy(why->subjects, lives, why->subject_count * sizeof(*lives));
+    why->has_typical = alike > 1;
+    if (why->has_typical)
+        why->typical = lives[alike / 2];
+    return NULL;
+}
+
+static uint64_t busy_ns(const struct kymo_summary *summary, const struct kymo_trace_thread *thread)
+{
+    const struct kymo_activity *activity = &summary->threads.items[thread->index];
+    return activity->cpu_ns + activity->runnable.total_ns + activity->uninterruptible_ns +
+           activity->reclaim.total_ns;
+}
+
+/* The busiest threads with this name or id; with NULL, of the chosen processes. */
+static void choose_threads(struct kymo_why *why, const char *name)
+{
+    const struct kymo_summary *summary = why->summary;
+    why->kind = KYMO_SUBJECT_THREAD;
+    KYMO_ARRAY_FOREACH(item, &summary->trace.threads) {
+        const struct kymo_trace_thread *thread = *item;
+        struct kymo_subject subject = thread_subject(summary, thread, all_time);
+        if (!kymo_selection_has_thread(&summary->selection, thread) ||
+            !kymo_period_length(subject.inquiry.period) ||
+            (name && !kymo_task_matches(&summary->trace, name, thread->tid, thread->name)))
+            continue;
+        size_t at = why->subject_count;
+        for (; at && busy_ns(summary, thread) > busy_ns(summary, why->subjects[at - 1].thread);
+             at--)
+            if (at < KYMO_SLOWEST)
+                why->subjects[at] = why->subjects[at - 1];
+        if (at < KYMO_SLOWEST)
+            why->subjects[at] = subject;
+        why->subject_count += why->subject_count < KYMO_SLOWEST;
+    }
+}
+
+static void choose_thread(struct kymo_why *why, const struct kymo_trace_thread *thread,
+                          struct kymo_period period)
+{
+    why->kind = KYMO_SUBJECT_THREAD;
+    why->subjects[why->subject_count++] = thread_subject(why->summary, thread, period);
+}
+
+static void choose_most_stalled(struct kymo_why *why)
+{
+    const struct kymo_summary *summary = why->summary;
+    const struct kymo_activity *worst = summary->threads.items;
+    KYMO_ARRAY_FOREACH(activity, &summary->threads)
+        worst = activity->reclaim.total_ns > worst->reclaim.total_ns ? activity : worst;
+    why->is_about_memory = true;
+    if (!summary->stallers.count)
+        return;
+    why->choice = "the thread that stalled longest";
+    choose_thread(why, summary->trace.threads.items[worst - summary->threads.items], all_time);
+}
+
+static bool choose_slow_span(struct kymo_why *why, const struct kymo_trigger_row *trigger)
+{
+    const struct kymo_span_row *row =
+        find_span(why->summary, kymo_trace_text(&why->summary->trace, trigger->subject));
+    if (!row)
+        return false;
+    const struct kymo_occurrence *first = NULL;
+    for (size_t i = 0; i < KYMO_SLOWEST && !first; i++) {
+        const struct kymo_occurrence *slow = &row->slowest[i];
+        if (slow->track && slow->track->thread && slow->track->thread->tid == trigger->tid &&
+            slow->begin_ns <= trigger->time_ns && trigger->time_ns <= slow->end_ns)
+            first = slow;
+    }
+    why->choice = "the span that fired the trigger";
+    choose_span(why, row, first);
+    return true;
+}
+
+static bool choose_from_trigger(struct kymo_why *why, const struct kymo_trigger_row *trigger)
+{
+    const struct kymo_summary *summary = why->summary;
+    const char *name = kymo_trace_text(&summary->trace, trigger->name);
+    if (trigger->time_ns < summary->selection.from_ns ||
+        trigger->time_ns > summary->selection.to_ns || strcmp(name, "exit") == 0 ||
+        strcmp(name, "snap") == 0)
+        return false;
+    if (strcmp(name, "slow") == 0)
+        return choose_slow_span(why, trigger);
+    const struct kymo_trace_thread *thread = kymo_trace_find_thread(
+        &summary->trace, trigger->tid ? trigger->tid : trigger->pid, trigger->time_ns);
+    if (!thread || !kymo_selection_has_thread(&summary->selection, thread))
+        return false;
+
+    const struct kymo_activity *activity = &summary->threads.items[thread->index];
+    const struct kymo_durations *waits = strcmp(name, "runnable") == 0  ? &activity->runnable
+                                         : strcmp(name, "blocked") == 0 ? &activity->blocked
+                                                                        : NULL;
+    if (waits && waits->count) {
+        why->choice = "the longest such wait of the thread that fired the trigger";
+        choose_thread(why, thread,
+                      (struct kymo_period){ waits->max_at_ns, waits->max_at_ns + waits->max_ns });
+    } else {
+        why->choice = "the last moments before the trigger, on its thread";
+        choose_thread(why, thread,
+                      (struct kymo_period){ kymo_clock_before(trigger->time_ns, BEFORE_TRIGGER_NS),
+                                            trigger->time_ns });
+    }
+    return true;
+}
+
+static struct kymo_error *not_found(const struct kymo_summary *summary, const char *what,
+                                    const struct kymo_nearest *nearest)
+{
+    bool suggests = nearest->best && nearest->distance &&
+                    nearest->wanted[strspn(nearest->wanted, "0123456789")];
+    return kymo_error_format(KYMO_ERROR_NOT_FOUND, "%s has no %s '%s'%s%s%s", summary->path, what,
+                             nearest->wanted,
+                             suggests ? "; the nearest name is '" : " in the part that was read",
+                             suggests ? nearest->best : "", suggests ? "'" : "");
+}
+
+static struct kymo_error *choose_by_name(struct kymo_why *why, const char *name)
+{
+    const struct kymo_summary *summary = why->summary;
+    const struct kymo_span_row *span = find_span(summary, name);
+    if (span) {
+        choose_span(why, span, NULL);
+        return NULL;
+    }
+    struct kymo_error *err = choose_lives(why, name);
+    if (err || why->subject_count)
+        return err;
+    struct kymo_nearest nearest = { .wanted = name };
+    KYMO_ARRAY_FOREACH(row, &summary->spans)
+        kymo_nearest_offer(&nearest, kymo_trace_text(&summary->trace, row->name));
+    KYMO_ARRAY_FOREACH(row, &summary->processes)
+        if (row->is_target)
+            kymo_nearest_offer(&nearest, kymo_trace_text(&summary->trace, row->process->name));
+    return not_found(summary, "span or process", &nearest);
+}
+
+static struct kymo_error *choose_by_thread(struct kymo_why *why, const char *name)
+{
+    choose_threads(why, name);
+    if (why->subject_count)
+        return NULL;
+    struct kymo_nearest nearest = { .wanted = name };
+    KYMO_ARRAY_FOREACH(thread, &why->summary->trace.threads)
+        if ((*thread)->name)
+            kymo_nearest_offer(&nearest, kymo_trace_text(&why->summary->trace, (*thread)->name));
+    return not_found(why->summary, "thread", &nearest);
+}
+
+struct kymo_error *kymo_why_choose(const struct kymo_query *query,
+                                   const struct kymo_question *question, struct kymo_why *why)
+{
+    const struct kymo_summary *summary = why->summary;
+    if (question->span)
+        return choose_by_name(why, question->span);
+    if (question->thread)
+        return choose_by_thread(why, question->thread);
+    if (kymo_summary_is_about_memory(summary) && !query->process_count) {
+        choose_most_stalled(why);
+        return NULL;
+    }
+    KYMO_ARRAY_FOREACH(trigger, &summary->triggers)
+        if (choose_from_trigger(why, trigger))
+            return NULL;
+    if (choose_outlier(why))
+        return NULL;
+    if (query->process_count && (query->from.is_set || query->to.is_set)) {
+        why->choice = "the busiest thread in that time";
+        choose_threads(why, NULL);
+        return NULL;
+    }
+    why->choice = query->process_count ? NULL : "the process that lived longest";
+    return choose_lives(why, NULL);
+}
