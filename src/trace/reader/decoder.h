@@ -42,8 +42,9 @@ enum kymo_queued_kind {
 struct kymo_decoded_track {
     struct kymo_trace_track shown;    /* first, since the trace frees it */
     struct kymo_stream events, aside; /* the latter for descriptors and early ends */
-    uint64_t uuid, parent_uuid;
-    pid_t pid, tid; /* from its descriptor */
+    uint64_t parent_uuid;
+    uint64_t number; /* tells apart implied tracks of one owner and name */
+    pid_t pid, tid;  /* from its descriptor */
     bool bound, is_incremental;
     double multiplier, sum;
 };

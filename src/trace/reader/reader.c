@@ -180,6 +180,7 @@ static inline void decode_packet(struct reader *reader, struct kymo_cursor bytes
 {
     struct kymo_decoder *decoder = &reader->decoder;
     struct packet packet = { 0 };
+    struct kymo_cursor whole = bytes;
     struct kymo_sequence *sequence = find_sequence(reader, split_packet(&bytes, &packet));
     if (KYMO_UNLIKELY(!sequence || bytes.failed)) {
         decoder->trace->unknown_packets++;
@@ -187,7 +188,8 @@ static inline void decode_packet(struct reader *reader, struct kymo_cursor bytes
     }
     uint32_t kind = packet.payload.number;
     bool usable = update_sequence(decoder, sequence, &packet);
-    if (!packet.has_time || kind == PB_PACKET_CLOCK_SNAPSHOT) {
+    bool has_time = packet.has_time && kind != PB_PACKET_CLOCK_SNAPSHOT;
+    if (!has_time) {
         packet.time = decoder->latest_ns;
         usable &= kind != PB_PACKET_TRACK_EVENT;
     } else if (usable) {
@@ -199,6 +201,8 @@ static inline void decode_packet(struct reader *reader, struct kymo_cursor bytes
         decoder->trace->skipped_events++;
         return;
     }
+    if (KYMO_UNLIKELY(decoder->hooks.packet))
+        decoder->hooks.packet(decoder->hooks.context, whole, has_time ? packet.time : 0);
     decoder->latest_ns = KYMO_MAX(decoder->latest_ns, packet.time);
     if (kind == PB_PACKET_TRACK_EVENT)
         kymo_decode_track_event(decoder, sequence, packet.time, packet.payload.bytes);

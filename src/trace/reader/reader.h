@@ -60,6 +60,8 @@ struct kymo_read_hooks {
                        struct kymo_buffer *name);
     /* Called often, with the share of the work that is done, and with 1 at the end. */
     void (*progress)(void *context, double share);
+    /* Sees each usable packet as it is in the file, in file order, with its time or else 0. */
+    void (*packet)(void *context, struct kymo_cursor bytes, uint64_t time_ns);
     void *context;
 };
 

@@ -118,7 +118,7 @@ static void bind_task(struct kymo_decoder *decoder, struct kymo_decoded_track *t
         if (thread && thread->track_uuid && new_thread(decoder, track->tid))
             thread = kymo_decoder_thread(decoder, track->pid, track->tid, time_ns);
         if (thread)
-            thread->track_uuid = track->uuid;
+            thread->track_uuid = track->shown.uuid;
         track->shown.thread = thread;
         track->shown.is_thread = thread != NULL;
         return;
@@ -127,7 +127,7 @@ static void bind_task(struct kymo_decoder *decoder, struct kymo_decoded_track *t
     if (process && process->track_uuid)
         process = new_process(decoder, track->pid);
     if (process)
-        process->track_uuid = track->uuid;
+        process->track_uuid = track->shown.uuid;
     track->shown.process = process;
 }
 
@@ -191,7 +191,7 @@ struct kymo_trace_track *kymo_decoder_implied_track(struct kymo_decoder *decoder
     struct kymo_decoded_track *track;
     for (; (track = kymo_map_get(&decoder->implied_tracks, hash)); hash++)
         if (track->shown.thread == like->thread && track->shown.process == like->process &&
-            track->shown.name == like->name && track->uuid == number)
+            track->shown.name == like->name && track->number == number)
             return &track->shown;
 
     track = kymo_decoder_new_track(decoder);
@@ -200,7 +200,7 @@ struct kymo_trace_track *kymo_decoder_implied_track(struct kymo_decoder *decoder
     uint32_t index = track->shown.index;
     track->shown = *like;
     track->shown.index = index;
-    track->uuid = number;
+    track->number = number;
     return &track->shown;
 }
 

@@ -46,6 +46,7 @@ struct kymo_trace_thread {
 struct kymo_trace_track {
     uint32_t index;
     kymo_string_id name;
+    uint64_t uuid; /* of its descriptor; 0 for a track that kernel or polled events imply */
     struct kymo_trace_track *parent;    /* or NULL */
     struct kymo_trace_thread *thread;   /* that it, or a track above it, belongs to; or NULL */
     struct kymo_trace_process *process; /* likewise, for a track with no thread */

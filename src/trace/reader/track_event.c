@@ -9,7 +9,7 @@ struct kymo_decoded_track *kymo_decoder_track(struct kymo_decoder *decoder, uint
         return track;
     track = kymo_decoder_new_track(decoder);
     if (track) {
-        track->uuid = uuid;
+        track->shown.uuid = uuid;
         kymo_decoder_check(decoder, kymo_map_put(&decoder->tracks, uuid, track));
     }
     return track;
