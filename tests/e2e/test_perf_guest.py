@@ -1,0 +1,119 @@
+"""What needs a machine of its own: whole CPUs, cgroups, hotplug and closed perf events."""
+
+import json
+
+import pytest
+
+from harness import Trace
+from perf_support import MAIN_TO_SPIN, count, samples
+
+EACH_CALL = "--sources stacks --sample-event syscalls:sys_enter_getppid --stack-size 8K"
+
+HELPERS = """
+# Runs kymo in the background, and returns once it records.
+attach() {
+    kymo "$@" &
+    recorder=$!
+    until grep -qs kymo-drain /proc/$recorder/task/*/comm; do kill -0 $recorder; sleep 0.05; done
+}
+detach() { kill -INT $recorder; wait $recorder; }
+plug() { echo $1 >/sys/devices/system/cpu/cpu1/online; }
+as_nobody() { (cd /run/nobody && setpriv --reuid 65534 --regid 65534 --clear-groups "$@"); }
+"""
+
+SCRIPTS = {
+    "machine": """
+        mkfifo /run/steps
+        perf-workload </run/steps >/dev/null &
+        exec 3>/run/steps
+        attach record -o machine.pftrace -a --sources stacks -F 200
+        echo spin=300 >&3; echo exit >&3; wait %1
+        perf-twin spin=300
+        detach""",
+    "cgroup": f"""
+        mkdir /sys/fs/cgroup/box
+        inside() {{ (echo $BASHPID >/sys/fs/cgroup/box/cgroup.procs; exec "$@"); }}
+        kymo stat --json -e syscalls:sys_enter_getppid --cgroup /box 2>/run/said &
+        counter=$!
+        attach record -o cgroup.pftrace --cgroup /box {EACH_CALL}
+        until grep -q counting /run/said; do sleep 0.05; done
+        perf-workload call=7
+        inside perf-workload call=20 children=3
+        detach; kill -INT $counter; wait $counter""",
+    "hotplug_command": f"""
+        plug 0
+        export -f plug
+        kymo record -o command.pftrace {EACH_CALL} -- bash -ec '
+            for calls in 10 20; do plug 1; taskset -c 1 perf-workload call=$calls; plug 0; done'""",
+    "hotplug_machine": f"""
+        attach record -o plugged.pftrace -a {EACH_CALL}
+        events() {{ ls -l /proc/$recorder/fd | grep -c perf_event; }}
+        plug 1; sleep 1.5; taskset -c 1 perf-workload call=10
+        before=$(events)
+        plug 0; plug 1; sleep 1.5; taskset -c 1 perf-workload call=20
+        test $before = $(events)
+        detach""",
+    "time_namespace": """
+        unshare --fork --time --boottime 100000 \
+            kymo record -o shifted.pftrace --sources stacks -F 200 -- perf-workload spin=200""",
+    "closed": """
+        mkdir -m 777 /run/nobody; cp "$(command -v kymo)" /run/nobody
+        for level in 3 4; do
+            echo $level >/proc/sys/kernel/perf_event_paranoid
+            as_nobody ./kymo record -o trace -- true 2>&1 | grep 'left out'
+            as_nobody ./kymo record -o trace --sources stacks -- true 2>&1 || echo status $?
+            as_nobody ./kymo stat -- true 2>&1 || echo status $?
+        done
+        echo 2 >/proc/sys/kernel/perf_event_paranoid
+        as_nobody ./kymo record -o trace --sources stacks,sched -- true""",
+}
+
+
+@pytest.fixture(scope="module")
+def ran(guest):
+    return guest.run_all({name: HELPERS + script for name, script in SCRIPTS.items()})
+
+
+def load(guest, name):
+    return Trace(guest.folder / f"{name}.pftrace").assert_healthy()
+
+
+def calls(trace):
+    return [sample for sample in samples(trace) if ";call;" in sample.stack]
+
+
+def test_the_machine_has_old_and_new_processes_and_no_idle_time(guest, ran):
+    ran["machine"].expect(0)
+    found = samples(load(guest, "machine"))
+    assert count(found, MAIN_TO_SPIN) > 30 and count(found, ";main;a;b;spun;") > 30
+    assert all(sample.tid for sample in found)
+
+
+def test_a_cgroup_has_its_own_processes_only(guest, ran):
+    assert json.loads(ran["cgroup"].expect(0).stdout)["counters"][0]["value"] == 23
+    assert len(calls(load(guest, "cgroup"))) == 23
+
+
+@pytest.mark.parametrize("script, name", [("hotplug_command", "command"),
+                                          ("hotplug_machine", "plugged")])
+def test_a_cpu_is_sampled_whenever_it_is_online(guest, ran, script, name):
+    ran[script].expect(0)
+    assert [sample.cpu for sample in calls(load(guest, name))] == [1] * 30
+
+
+def test_samples_are_on_the_clock_of_the_recorders_time_namespace(guest, ran):
+    ran["time_namespace"].expect(0)
+    trace = load(guest, "shifted")
+    assert trace.value("select min(ts) from perf_sample") > 100000e9
+    assert count(samples(trace), MAIN_TO_SPIN) > 20
+
+
+def test_closed_perf_events_come_with_a_remedy_that_works(ran):
+    result = ran["closed"].expect(0)
+    lines = result.stdout.splitlines()
+    for level, (left_out, record, record_status, stat, stat_status) in ((3, lines[:5]),
+                                                                        (4, lines[5:])):
+        remedy = f"paranoid {level}; run as root, or `sudo sysctl kernel.perf_event_paranoid=2`"
+        assert all(remedy in line for line in (left_out, record, stat))
+        assert record_status == stat_status == "status 125"
+    assert set(result.summary) == {"stacks", "sched"}

@@ -1,0 +1,60 @@
+"""Stacks of programs that were not written for these tests."""
+
+from pathlib import Path
+
+import pytest
+
+from harness import Trace, need_program, program, record, run, start, wait_until
+from perf_support import assert_share, attach, count, samples
+
+pytestmark = pytest.mark.plain
+
+FIBONACCI = """
+function fibonacci(n) { return n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2); }
+while (process.cpuUsage().user < 600000) fibonacci(25);
+console.log(process.pid);
+"""
+
+
+def sample(*command):
+    return record("--sources", "stacks", "--", *command)
+
+
+def test_gcc():
+    Path("maps.cc").write_text("#include <map>\n#include <string>\n"
+                               "int f(std::map<std::string, int> &m) { return m[\"a\"]; }\n")
+    trace = sample(need_program("g++"), "-O2", "-c", "maps.cc")
+    found = [sample for sample in samples(trace) if sample.thread == "cc1plus"]
+    assert_share(found, ";main;toplev::main", 0.9)
+    assert count(found, ";c_parse_file") > 0
+
+
+def test_python_says_which_option_it_lacks():
+    trace = sample("/usr/bin/python3", "-c",
+                   "import time\nwhile time.process_time() < 0.3: sum(range(10000))")
+    assert_share(samples(trace), ";Py_BytesMain;", 0.9)
+    assert count(samples(trace), ";_PyEval_EvalFrameDefault;") > 100
+    assert "-X perf" in trace.result.stderr
+
+
+def test_node_names_javascript_or_says_which_option_it_lacks():
+    node = need_program("node")
+    assert "--perf-basic-prof" in sample(node, "-e", FIBONACCI).result.stderr
+
+    trace = sample(node, "--perf-basic-prof", "-e", FIBONACCI)
+    Path(f"/tmp/perf-{int(trace.result.stdout)}.map").unlink()
+    found = [sample for sample in samples(trace) if "fibonacci" in sample.stack]
+    assert_share(found, ";node::Start", 0.95, at_least=100)
+    assert "--perf-basic-prof" not in trace.result.stderr
+
+
+def test_a_running_redis():
+    socket = Path("redis.sock")
+    server = start(need_program("redis-server"), "--port", 0, "--unixsocket", socket, "--save", "")
+    wait_until(socket.exists, "redis to listen")
+    recorder = attach(program("kymo"), "record", "--sources", "stacks", "-o", "trace", "-p",
+                      server.pid)
+    run(need_program("redis-benchmark"), "-s", socket, "-t", "set", "-n", 200000, "-P", 16, "-q")
+    found = samples(Trace("trace", recorder.stop(status=0)).assert_healthy())
+    assert_share([sample for sample in found if sample.tid == server.pid], ";main;aeMain;", 0.97)
+    assert count(found, ";processCommand;") > 0
