@@ -31,6 +31,7 @@ SCRIPTS = {
         perf-twin spin=300
         detach""",
     "cgroup": f"""
+        echo +pids >/sys/fs/cgroup/cgroup.subtree_control
         mkdir /sys/fs/cgroup/box
         inside() {{ (echo $BASHPID >/sys/fs/cgroup/box/cgroup.procs; exec "$@"); }}
         kymo stat --json -e syscalls:sys_enter_getppid --cgroup /box 2>/run/said &

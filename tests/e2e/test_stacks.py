@@ -57,9 +57,9 @@ def test_a_deep_stack_is_finished_from_frame_pointers_or_else_marked_as_cut():
 
 def test_kernel_frames_follow_the_users_and_hide_their_addresses():
     need_root()
-    trace = sample(*EACH_CALL, "--", WORKLOAD, "call=10")
-    assert [bool(re.search(r";main;call;\w*getppid;.*syscall", sample.stack))
-            for sample in samples(trace)] == [True] * 10
+    trace = sample("--sample-event", "cs", "--sample-period", 1, "--", WORKLOAD, "nap=10")
+    pattern = r";main;nap;usleep;.*_sys_clock_nanosleep;.*;do_nanosleep;schedule;"
+    assert sum(bool(re.search(pattern, sample.stack)) for sample in samples(trace)) == 10
     assert trace.column("select distinct rel_pc from stack_profile_frame f join"
                         " stack_profile_mapping m on m.id = mapping where m.name like '%[kernel]'"
                         ) == [0]
@@ -121,7 +121,7 @@ def test_a_file_that_kymo_has_seen_keeps_its_names(change):
 def test_a_file_that_is_gone_before_kymo_sees_it_has_no_names(replace):
     shutil.copy(program("perf-fixed"), "app")
     shutil.copy(program("perf-twin"), "twin")
-    recording = Recording("-F", 200, "--", "sh", "-c",
+    recording = Recording("-F", 200, "--stack-size", "2K", "--", "sh", "-c",
                           f"{WORKLOAD}; ./app spin=100; {replace}; echo replaced")
     recording.freeze()
     recording.process.send("exit\n")

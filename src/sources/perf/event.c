@@ -3,7 +3,6 @@
 #include <sched.h>
 #include <stdio.h>
 #include <sys/syscall.h>
-#include <time.h>
 
 #include "base/file.h"
 
@@ -24,7 +23,7 @@ struct kymo_perf_event kymo_perf_event_dummy(void)
                   .exclude_kernel = true,
                   .exclude_hv = true,
                   .use_clockid = true,
-                  .clockid = CLOCK_BOOTTIME },
+                  .clockid = KYMO_PERF_CLOCK },
     };
 }
 

@@ -2,11 +2,15 @@
 #pragma once
 
 #include <linux/perf_event.h>
+#include <time.h>
 
 #include "base/cpus.h"
 #include "recorder/target.h"
 
 #define KYMO_PMU_FOLDER "/sys/bus/event_source/devices"
+
+/* Hardware events and tracepoints may fire in an NMI, so the kernel refuses them CLOCK_BOOTTIME. */
+#define KYMO_PERF_CLOCK CLOCK_MONOTONIC
 
 struct kymo_perf_event {
     char name[80];

@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <sys/queue.h>
 
-#include "base/proc.h"
+#include "base/kernel_clock.h"
 #include "sources/perf/output.h"
 #include "sources/perf/queue.h"
 
@@ -39,12 +39,12 @@ struct kymo_perf_feed {
     struct perf_event_attr attr;
     size_t event_count, ring_limit;
     bool prompt;
-    uint64_t clock_offset_ns; /* from the kernel's clock to that of kymo's time namespace */
 
     pthread_mutex_t lock;
     SLIST_HEAD(, ring) rings; /* the loop thread changes the list, so it may read it unlocked */
     struct batch drained;
     uint64_t next_prompt_ns;
+    uint64_t clock_offset_ns; /* from the time in a record to kymo's */
     struct kymo_perf_scratch scratch;
 
     struct batch claimed;
@@ -113,13 +113,12 @@ static struct kymo_error *feed_init(struct kymo_perf_feed *feed,
         events[i] = config->events[i];
         events[i].attr.sample_type |= PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_CPU;
         events[i].attr.sample_id_all = events[i].attr.use_clockid = true;
-        events[i].attr.clockid = CLOCK_BOOTTIME;
+        events[i].attr.clockid = KYMO_PERF_CLOCK;
     }
     feed->attr = events[0].attr;
     feed->event_count = config->event_count;
     feed->ring_limit = config->ring_limit;
     feed->prompt = config->prompt;
-    feed->clock_offset_ns = (uint64_t)kymo_namespaces()->boottime_offset_ns;
 
     struct kymo_monitor_config monitored = { config->target, events, config->event_count,
                                              .writes_records = true, .paused = config->paused };
@@ -232,6 +231,7 @@ static void ask_promptly(struct kymo_perf_feed *feed, struct kymo_drain *drain)
 void kymo_perf_feed_drain(struct kymo_perf_feed *feed, struct kymo_drain *drain)
 {
     pthread_mutex_lock(&feed->lock);
+    feed->clock_offset_ns = kymo_kernel_clock_offset_ns();
     for (struct ring *ring = SLIST_FIRST(&feed->rings); ring; ring = SLIST_NEXT(ring, link))
         drain_ring(feed, ring, drain);
     struct batch *batch = &feed->drained;

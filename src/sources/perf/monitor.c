@@ -242,10 +242,14 @@ static enum kymo_family_verdict add_member(struct kymo_monitor *monitor, size_t 
 static struct kymo_error *cannot_follow(const struct kymo_monitor *monitor, int errnum)
 {
     const char *name = monitor->events[0].name;
-    if (errnum == EACCES || errnum == EPERM)
+    if ((errnum == EACCES || errnum == EPERM) && monitor->target->pid)
         return kymo_error_format(KYMO_ERROR_PERMISSION,
                                  "process %d is another user's or is protected; run as root",
                                  monitor->target->pid);
+    if (errnum == ENOENT && monitor->target->kind == KYMO_TARGET_CGROUP)
+        return kymo_error_format(KYMO_ERROR_UNSUPPORTED,
+                                 "this cgroup lacks the perf_event controller; take that out of "
+                                 "cgroup v1 and enable any controller in the root, or use -p");
     if (errnum == EMFILE)
         return kymo_error_format(KYMO_ERROR_LIMIT, "too few descriptors for %s; raise `ulimit -Hn`",
                                  name);

@@ -16,8 +16,8 @@
 #define RECORD_TABLE_LIMIT (64 * KYMO_MIB)
 #define WATCH_TABLE_LIMIT (4 * KYMO_MIB)
 
-/* A ring holds this long a run of samples at first, within a budget for all CPUs. */
-#define RING_SPAN_MS 64
+/* A ring holds at least this long a run of samples at first, within a budget for all CPUs. */
+#define RING_SPAN_MS 60
 #define RING_LEAST_SAMPLES 8
 #define RING_BUDGET (64 * KYMO_MIB)
 #define RING_GROWTH 8
@@ -50,7 +50,8 @@ struct kymo_stacks_sizes kymo_stacks_plan(uint64_t frequency, size_t stack_size,
 {
     /* A sample takes its whole stack size of the ring, however little of it the stack fills. */
     size_t sample = (stack_size ? stack_size : KYMO_STACKS_MAX_COPY) + SAMPLE_OVERHEAD;
-    size_t wanted = KYMO_MIN(frequency * sample * RING_SPAN_MS / 1000, RING_BUDGET / cpus);
+    /* Twice, since the size is rounded down to a power of two. */
+    size_t wanted = KYMO_MIN(2 * frequency * sample * RING_SPAN_MS / 1000, RING_BUDGET / cpus);
     wanted = KYMO_MAX(wanted, RING_LEAST_SAMPLES * sample);
     struct kymo_stacks_sizes sizes = { .ring =
                                            kymo_perf_output_size(KYMO_MIN(wanted, allowance / 2)) };

@@ -69,7 +69,7 @@ TEST(rings_fit_the_machine_and_the_limit_on_locked_memory)
         { "a flight recorder", 49, 0, 2, SIZE_MAX, KYMO_STACKS_MAX_COPY, 512 * KYMO_KIB },
         { "256 CPUs", 999, 0, 256, SIZE_MAX, KYMO_STACKS_MAX_COPY, 512 * KYMO_KIB },
         { "64 KiB of memlock", 999, 0, 4, 532 * KYMO_KIB, 32 * KYMO_KIB, 256 * KYMO_KIB },
-        { "a chosen stack size", 999, 8189, 2, SIZE_MAX, 8192, 512 * KYMO_KIB },
+        { "a chosen stack size", 999, 8189, 2, SIZE_MAX, 8192, KYMO_MIB },
         { "the largest one", 999, 65536, 2, SIZE_MAX, KYMO_STACKS_MAX_COPY, 4 * KYMO_MIB },
     };
     for (size_t i = 0; i < KYMO_COUNT(rows); i++) {
