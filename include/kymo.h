@@ -1,0 +1,343 @@
+/*
+ * kymo.h: spans, instants and counters for the kymo tracer. C11 and C++11, with GCC or Clang.
+ *
+ * There is nothing to initialise. While no recorder is attached, an event costs one branch and
+ * its arguments are not evaluated. Events never block or change errno, and may be written from
+ * any thread, constructor or signal handler, and on both sides of a fork. When the recorder falls
+ * behind they are dropped, and the trace says how many.
+ *
+ * In the macros, names and categories are constants: string literals or __func__. Use KYMO_NAME()
+ * for a name made at run time. Define KYMO_DISABLE to compile everything out.
+ *
+ * Names that end in an underscore are private.
+ */
+#ifndef KYMO_H
+#define KYMO_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* (name, arguments...): a span from here to the end of the block. */
+#define KYMO_SCOPE(...) KYMO_SCOPE_IN(KYMO_NULL_, __VA_ARGS__)
+/* (name, arguments...): a span that the same thread ends with KYMO_END(). */
+#define KYMO_BEGIN(...) KYMO_BEGIN_IN(KYMO_NULL_, __VA_ARGS__)
+#define KYMO_END() kymo_end_()
+/* (name, arguments...): a moment. */
+#define KYMO_INSTANT(...) KYMO_INSTANT_IN(KYMO_NULL_, __VA_ARGS__)
+/* A new value, integer or floating, of one of the process's counters. */
+#define KYMO_COUNTER(name, value) KYMO_COUNTER_IN(KYMO_NULL_, name, value)
+/* (id, name, arguments...): a span that any thread of the process ends, by id and name. */
+#define KYMO_ASYNC_BEGIN(id, ...) KYMO_ASYNC_BEGIN_IN(KYMO_NULL_, id, __VA_ARGS__)
+#define KYMO_ASYNC_END(id, ...) KYMO_ASYNC_END_IN(KYMO_NULL_, id, __VA_ARGS__)
+
+/* The same in a category, which `kymo record --categories` can leave out. */
+#define KYMO_SCOPE_IN(category, ...)                                                               \
+    const int KYMO_JOIN_(kymo_scope_, __COUNTER__) __attribute__((cleanup(kymo_leave_), unused)) = \
+        KYMO_EMIT_(KYMO_EVENT_BEGIN, 0, category, __VA_ARGS__, KYMO_LAST_)
+#define KYMO_BEGIN_IN(category, ...) \
+    ((void)KYMO_EMIT_(KYMO_EVENT_BEGIN, 1, category, __VA_ARGS__, KYMO_LAST_))
+#define KYMO_INSTANT_IN(category, ...) \
+    ((void)KYMO_EMIT_(KYMO_EVENT_INSTANT, 0, category, __VA_ARGS__, KYMO_LAST_))
+#define KYMO_COUNTER_IN(category, name, value) \
+    ((void)KYMO_EMIT_(KYMO_EVENT_COUNTER, 0, category, name, KYMO_VALUE_(value), KYMO_LAST_))
+#define KYMO_ASYNC_BEGIN_IN(category, id, ...) \
+    ((void)KYMO_EMIT_(KYMO_EVENT_ASYNC_BEGIN, 0, category, __VA_ARGS__, KYMO_ID_(id), KYMO_LAST_))
+#define KYMO_ASYNC_END_IN(category, id, ...) \
+    ((void)KYMO_EMIT_(KYMO_EVENT_ASYNC_END, 0, category, __VA_ARGS__, KYMO_ID_(id), KYMO_LAST_))
+
+/* Arguments. Their names are string literals; text is copied at once. */
+#define KYMO_INT(name, value) \
+    kymo_integer_(KYMO_ARG_INT, "" name, KYMO_CAST_(uint64_t, KYMO_CAST_(int64_t, value)))
+#define KYMO_UINT(name, value) kymo_integer_(KYMO_ARG_UINT, "" name, KYMO_CAST_(uint64_t, value))
+#define KYMO_DOUBLE(name, value) kymo_real_("" name, KYMO_CAST_(double, value))
+#define KYMO_STR(name, text) kymo_text_(KYMO_ARG_STRING, "" name, text, SIZE_MAX)
+#define KYMO_STRN(name, text, size) kymo_text_(KYMO_ARG_STRING, "" name, text, size)
+/* Replaces the event's name with one made at run time. */
+#define KYMO_NAME(text) kymo_text_(KYMO_ARG_NAME, "", text, SIZE_MAX)
+/* Arrows join the events that carry one id, in any thread or process, up to a KYMO_FLOW_END. */
+#define KYMO_FLOW(id) kymo_integer_(KYMO_ARG_FLOW, "", KYMO_CAST_(uint64_t, id))
+#define KYMO_FLOW_END(id) kymo_integer_(KYMO_ARG_FLOW_END, "", KYMO_CAST_(uint64_t, id))
+
+/* The most arguments that an event keeps, counting names, flows and an async id. */
+#define KYMO_ARGS_MAX 16
+
+enum kymo_event_kind {
+    KYMO_EVENT_BEGIN = 1,
+    KYMO_EVENT_END = 2,
+    KYMO_EVENT_INSTANT = 3,
+    KYMO_EVENT_COUNTER = 4,     /* takes one KYMO_ARG_INT or KYMO_ARG_DOUBLE */
+    KYMO_EVENT_ASYNC_BEGIN = 5, /* these two take a KYMO_ARG_ID */
+    KYMO_EVENT_ASYNC_END = 6
+};
+
+enum kymo_arg_type {
+    KYMO_ARG_INT = 1,
+    KYMO_ARG_UINT = 2,
+    KYMO_ARG_DOUBLE = 3,
+    KYMO_ARG_STRING = 4,
+    KYMO_ARG_NAME = 5,
+    KYMO_ARG_FLOW = 6,
+    KYMO_ARG_FLOW_END = 7,
+    KYMO_ARG_ID = 8
+};
+
+struct kymo_arg {
+    uint32_t type; /* a kymo_arg_type */
+    const char *name;
+    union {
+        uint64_t integer;
+        double real;
+        const char *text;
+    } value;
+    size_t size; /* text ends after this many bytes, or sooner at a NUL */
+};
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifndef KYMO_API_
+#define KYMO_API_
+#endif
+#ifdef KYMO_DISABLE
+#define KYMO_FUNCTION_(declaration, nothing) \
+    static inline declaration                \
+    {                                        \
+        nothing;                             \
+    }                                        \
+    struct kymo_arg
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#else
+#define KYMO_FUNCTION_(declaration, nothing) KYMO_API_ declaration
+#endif
+
+/* Asks a flight recorder (`kymo watch`) to save its history. */
+KYMO_FUNCTION_(void kymo_trigger(const char *reason), return );
+
+/* Switches stack samples and counters off and on for the recorded command. Spans go on. */
+KYMO_FUNCTION_(void kymo_pause(void), return );
+KYMO_FUNCTION_(void kymo_resume(void), return );
+
+/* Whether events of this category, or with NULL those of none, are being recorded. */
+KYMO_FUNCTION_(int kymo_enabled(const char *category), return 0);
+
+/* Plain functions, for other languages. Every string is copied, and `category` may be NULL. */
+KYMO_FUNCTION_(void kymo_begin(const char *category, const char *name), return );
+KYMO_FUNCTION_(void kymo_end(void), return );
+KYMO_FUNCTION_(void kymo_instant(const char *category, const char *name), return );
+KYMO_FUNCTION_(void kymo_counter(const char *category, const char *name, double value), return );
+KYMO_FUNCTION_(void kymo_event(enum kymo_event_kind kind, const char *category, const char *name,
+                               const struct kymo_arg *args, size_t count),
+               return );
+
+/* Everything below is private. */
+
+#ifdef __cplusplus
+#define KYMO_CAST_(type, value) static_cast<type>(value)
+#define KYMO_NULL_ nullptr
+#define KYMO_CONSTANT_ constexpr const char *
+#else
+#define KYMO_CAST_(type, value) ((type)(value))
+#define KYMO_NULL_ NULL
+#define KYMO_CONSTANT_ static const char *const
+#endif
+
+#define KYMO_INLINE_ static inline __attribute__((always_inline, unused))
+#define KYMO_PASTE_(a, b) a##b
+#define KYMO_JOIN_(a, b) KYMO_PASTE_(a, b)
+/* Ends every list of arguments, since ISO C has no empty ones. */
+#define KYMO_LAST_ kymo_integer_(0, KYMO_NULL_, 0)
+#define KYMO_ID_(id) kymo_integer_(KYMO_ARG_ID, "", KYMO_CAST_(uint64_t, id))
+#define KYMO_VALUE_(value)                                                                   \
+    (__builtin_classify_type(value) == __builtin_classify_type(0.0) ? KYMO_DOUBLE("", value) \
+                                                                    : KYMO_INT("", value))
+
+KYMO_INLINE_ struct kymo_arg kymo_integer_(uint32_t type, const char *name, uint64_t value)
+{
+    struct kymo_arg arg = { type, name, { value }, 0 };
+    return arg;
+}
+
+KYMO_INLINE_ struct kymo_arg kymo_real_(const char *name, double value)
+{
+    struct kymo_arg arg = { KYMO_ARG_DOUBLE, name, { 0 }, 0 };
+    arg.value.real = value;
+    return arg;
+}
+
+KYMO_INLINE_ struct kymo_arg kymo_text_(uint32_t type, const char *name, const char *text,
+                                        size_t size)
+{
+    struct kymo_arg arg = { type, name, { 0 }, size };
+    arg.value.text = text;
+    return arg;
+}
+
+#ifdef KYMO_DISABLE
+#pragma GCC diagnostic pop
+
+/* The dead branch keeps variables that only events use from being reported as unused. */
+#define KYMO_EMIT_(kind, paired, category, name, ...)             \
+    __extension__({                                               \
+        if (0) {                                                  \
+            const struct kymo_arg kymo_args_[] = { __VA_ARGS__ }; \
+            (void)kymo_args_, (void)(category), (void)(name);     \
+        }                                                         \
+        0;                                                        \
+    })
+
+KYMO_INLINE_ void kymo_end_(void)
+{
+}
+
+#else
+
+/* The two words straddle the start of the memory shared with the recorder. */
+struct kymo_gate_ {
+    uint32_t epoch;     /* private to the process; the kernel zeroes it in a forked child */
+    uint32_t recording; /* shared: the id of the recording, or 0 */
+};
+
+/* What a use of a macro remembers. */
+struct kymo_site_ {
+    uint32_t head;    /* the low half of its records, once its name is in shared memory */
+    uint32_t on, off; /* the last recording that wanted its category, and that did not */
+};
+
+/* Where a thread writes. */
+struct kymo_cursor_ {
+    uint64_t key;    /* of the gate for which the rest may be used inline */
+    uint64_t base;   /* records hold ticks since this reading of the counter */
+    uint64_t *words; /* the word before these tells the recorder how many are written */
+    uint32_t used, capacity;
+    uint32_t busy; /* tells a signal handler that it interrupted a write */
+};
+
+/* Other C libraries keep no room for initial-exec variables of libraries loaded later. */
+#ifdef __GLIBC__
+#define KYMO_THREAD_ __thread __attribute__((tls_model("initial-exec")))
+#else
+#define KYMO_THREAD_ __thread
+#endif
+
+extern KYMO_API_ const struct kymo_gate_ *kymo_gate_;
+extern KYMO_API_ KYMO_THREAD_ struct kymo_cursor_ kymo_cursor_;
+
+KYMO_API_ int kymo_site_choose_(struct kymo_site_ *site, const char *category);
+KYMO_API_ void kymo_site_write_(struct kymo_site_ *site, enum kymo_event_kind kind,
+                                const char *category, const char *name, const struct kymo_arg *args,
+                                size_t count);
+KYMO_API_ void kymo_head_write_(uint32_t head);
+
+/* The head of a begin that is not shown, but that keeps KYMO_END() paired. */
+#define KYMO_HIDDEN_BEGIN_ 7U
+
+#define KYMO_LOAD_(place) __atomic_load_n(&(place), __ATOMIC_RELAXED)
+
+KYMO_INLINE_ uint64_t kymo_ticks_(void)
+{
+    uint64_t ticks = 0;
+#if defined(__x86_64__)
+    ticks = __builtin_ia32_rdtsc();
+#elif defined(__aarch64__)
+    __asm__ volatile("mrs %0, cntvct_el0" : "=r"(ticks));
+#endif
+    return ticks;
+}
+
+KYMO_INLINE_ uint64_t kymo_key_(const struct kymo_gate_ *gate, uint32_t recording)
+{
+    return KYMO_CAST_(uint64_t, KYMO_LOAD_(gate->epoch)) << 32 | recording;
+}
+
+/* Writes a record that has no payload. */
+KYMO_INLINE_ void kymo_put_(const struct kymo_gate_ *gate, uint32_t recording, uint32_t head)
+{
+    if (__builtin_expect(!KYMO_LOAD_(kymo_cursor_.busy), 1)) {
+        __atomic_store_n(&kymo_cursor_.busy, 1, __ATOMIC_RELAXED);
+        __atomic_signal_fence(__ATOMIC_SEQ_CST);
+        uint32_t used = kymo_cursor_.used;
+        if (__builtin_expect(kymo_cursor_.key == kymo_key_(gate, recording) &&
+                                 used < kymo_cursor_.capacity,
+                             1)) {
+            uint64_t delta = kymo_ticks_() - kymo_cursor_.base;
+            if (__builtin_expect(delta <= UINT32_MAX, 1)) {
+                uint64_t *words = kymo_cursor_.words;
+                words[used] = delta << 32 | head;
+                kymo_cursor_.used = ++used;
+                /* Pairs with the recorder's acquire: it sees every word that is counted. */
+                __atomic_store_n(words - 1, used, __ATOMIC_RELEASE);
+                head = 0;
+            }
+        }
+        __atomic_signal_fence(__ATOMIC_SEQ_CST);
+        __atomic_store_n(&kymo_cursor_.busy, 0, __ATOMIC_RELAXED);
+    }
+    if (__builtin_expect(head != 0, 0))
+        kymo_head_write_(head);
+}
+
+KYMO_INLINE_ int kymo_site_wanted_(struct kymo_site_ *site, const char *category,
+                                   uint32_t recording)
+{
+    return !category || KYMO_LOAD_(site->on) == recording ||
+           (KYMO_LOAD_(site->off) != recording && kymo_site_choose_(site, category));
+}
+
+/* Whether the event was wanted. `paired` is set when a KYMO_END() follows either way. */
+#define KYMO_EMIT_(kind, paired, category, name, ...)                                         \
+    __extension__({                                                                           \
+        static struct kymo_site_ kymo_here_;                                                  \
+        KYMO_CONSTANT_ kymo_category_ = category;                                             \
+        KYMO_CONSTANT_ kymo_name_ = name;                                                     \
+        const struct kymo_gate_ *kymo_at_ = KYMO_LOAD_(kymo_gate_);                           \
+        const uint32_t kymo_id_ = KYMO_LOAD_(kymo_at_->recording);                            \
+        int kymo_wanted_ = 0;                                                                 \
+        if (__builtin_expect(kymo_id_ != 0, 0)) {                                             \
+            kymo_wanted_ = kymo_site_wanted_(&kymo_here_, kymo_category_, kymo_id_);          \
+            if (kymo_wanted_) {                                                               \
+                const struct kymo_arg kymo_args_[] = { __VA_ARGS__ };                         \
+                kymo_emit_(kymo_at_, kymo_id_, &kymo_here_, kind, kymo_category_, kymo_name_, \
+                           kymo_args_, sizeof(kymo_args_) / sizeof(kymo_args_[0]) - 1);       \
+            } else if (paired) {                                                              \
+                kymo_head_write_(KYMO_HIDDEN_BEGIN_);                                         \
+            }                                                                                 \
+        }                                                                                     \
+        kymo_wanted_;                                                                         \
+    })
+
+KYMO_INLINE_ void kymo_emit_(const struct kymo_gate_ *gate, uint32_t recording,
+                             struct kymo_site_ *site, enum kymo_event_kind kind,
+                             const char *category, const char *name, const struct kymo_arg *args,
+                             size_t count)
+{
+    /* Pairs with the release in kymo_site_write_(): the name is shared before any record of it. */
+    uint32_t head = count ? 0 : __atomic_load_n(&site->head, __ATOMIC_ACQUIRE);
+    if (__builtin_expect(head != 0, 1))
+        kymo_put_(gate, recording, head);
+    else
+        kymo_site_write_(site, kind, category, name, count ? args : KYMO_NULL_, count);
+}
+
+KYMO_INLINE_ void kymo_end_(void)
+{
+    const struct kymo_gate_ *gate = KYMO_LOAD_(kymo_gate_);
+    uint32_t recording = KYMO_LOAD_(gate->recording);
+    if (__builtin_expect(recording != 0, 0))
+        kymo_put_(gate, recording, KYMO_EVENT_END);
+}
+
+#endif
+
+KYMO_INLINE_ void kymo_leave_(const int *begun)
+{
+    if (*begun)
+        kymo_end_();
+}
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,260 @@
+#include <elf.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "sdk/sdk.h"
+
+/* The end of the private page before the shared memory. A child finds it zeroed. */
+struct fork_guard {
+    atomic_bool starting;
+    uint32_t epoch;
+};
+
+/* Until it is set up, a process looks like a new child, so that even the earliest event counts. */
+static const struct kymo_gate_ unborn = { .recording = 1 }, shut = { .epoch = 1 };
+
+const struct kymo_gate_ *kymo_gate_ = &unborn;
+struct kymo_sdk kymo_sdk;
+
+static uint8_t *memory;
+static uint32_t epoch;
+static int memfd = -1;
+static struct stat memfd_status;
+
+static struct fork_guard *fork_guard(void)
+{
+    return (struct fork_guard *)(void *)memory - 1;
+}
+
+static void set_gate(const struct kymo_gate_ *gate)
+{
+    /* Pairs with the acquire in kymo_sdk_key(), which then sees kymo_sdk filled in. */
+    __atomic_store_n(&kymo_gate_, gate, __ATOMIC_RELEASE);
+}
+
+/* The host may have closed the descriptor and opened something else with its number. */
+static void close_memfd(void)
+{
+    struct stat status;
+    if (memfd >= 0 && fstat(memfd, &status) == 0 && status.st_dev == memfd_status.st_dev &&
+        status.st_ino == memfd_status.st_ino)
+        close(memfd);
+    memfd = -1;
+}
+
+/* Lets go of the shared memory, but leaves something there for a write that is under way. */
+static void shut_down(void)
+{
+    set_gate(&shut);
+    if (memory)
+        (void)mmap(memory, KYMO_SHM_SIZE, PROT_READ | PROT_WRITE,
+                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0);
+    close_memfd();
+}
+
+/* False if no recorder that this process trusts is listening there. */
+static bool announce(enum kymo_socket which, uint32_t number, uint64_t token, int fd)
+{
+    int peer = kymo_socket_connect(which, number);
+    if (peer < 0)
+        return errno == EAGAIN; /* it is there but behind, and will look in /proc */
+
+    struct ucred owner;
+    socklen_t size = sizeof(owner);
+    bool trusted = getsockopt(peer, SOL_SOCKET, SO_PEERCRED, &owner, &size) == 0 &&
+                   (owner.uid == 0 || owner.uid == geteuid());
+    if (trusted) {
+        struct kymo_hello hello = { KYMO_PROTOCOL_VERSION, token };
+        _Alignas(struct cmsghdr) char rights[CMSG_SPACE(sizeof(fd))] = { 0 };
+        struct msghdr message = { .msg_iov = &(struct iovec){ &hello, sizeof(hello) },
+                                  .msg_iovlen = 1,
+                                  .msg_control = rights,
+                                  .msg_controllen = sizeof(rights) };
+        struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+        header->cmsg_len = CMSG_LEN(sizeof(fd));
+        header->cmsg_level = SOL_SOCKET;
+        header->cmsg_type = SCM_RIGHTS;
+        memcpy(CMSG_DATA(header), &fd, sizeof(fd));
+        sendmsg(peer, &message, MSG_NOSIGNAL);
+    }
+    close(peer);
+    return trusted;
+}
+
+/* Joins the recording that `control` names, or else tells a machine-wide recorder. */
+static void join(struct kymo_control *control, int fd)
+{
+    uint32_t recording = control->launched;
+    if (recording && announce(KYMO_SOCKET_RECORDING, recording, control->settings.token, fd))
+        return;
+    /* A recorder may have attached meanwhile, so take back only our own value. */
+    atomic_compare_exchange_strong(&control->recording, &recording, 0);
+    if (!announce(KYMO_SOCKET_MACHINE, 0, 0, fd) && geteuid() != 0)
+        announce(KYMO_SOCKET_MACHINE, geteuid(), 0, fd);
+}
+
+static void read_environment(struct kymo_control *control)
+{
+    char *at = secure_getenv(KYMO_ENVIRONMENT_NAME);
+    uint64_t numbers[4];
+    for (size_t i = 0; i < 4; i++) {
+        numbers[i] = at ? strtoull(at, &at, 16) : 0;
+        if (!at || *at++ != ':')
+            return;
+    }
+    control->launched = (uint32_t)numbers[1];
+    control->settings.token = numbers[2];
+    control->settings.tick_source = (uint32_t)numbers[3];
+    /* A recorder of another version still gets a hello, so that it can tell its user. */
+    if (numbers[0] == KYMO_PROTOCOL_VERSION)
+        atomic_init(&control->recording, control->launched);
+    memcpy(control->settings.categories, at, strnlen(at, KYMO_CATEGORIES_SIZE - 1));
+}
+
+/* A child goes on with its parent's recording, and with the sites that its code remembers. */
+static bool inherit(struct kymo_control *control, int fd)
+{
+    /* Pairs with the recorder's release, which follows its settings. */
+    control->launched = atomic_load_explicit(&kymo_sdk.control->recording, memory_order_acquire);
+    atomic_init(&control->recording, control->launched);
+    control->settings = kymo_sdk.control->settings;
+
+    uint32_t words = atomic_load_explicit(&kymo_sdk.control->sites_used, memory_order_relaxed);
+    words = words < KYMO_SITE_WORDS ? words : KYMO_SITE_WORDS;
+    atomic_init(&control->sites_used, words);
+    size_t size = words * sizeof(uint64_t);
+    return pwrite(fd, kymo_sdk.sites, size, KYMO_SITES_OFFSET) == (ssize_t)size;
+}
+
+static int create_memfd(void)
+{
+    int fd = kymo_pages_create_file(KYMO_MEMFD_NAME, KYMO_SHM_SIZE);
+    /* A host that has closed a standard stream must not find this in its place. */
+    if (fd >= 0 && fd <= STDERR_FILENO) {
+        int low = fd;
+        fd = fcntl(low, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+        close(low);
+    }
+    return fd;
+}
+
+static bool reserve_memory(void)
+{
+    size_t guard = (size_t)getpagesize();
+    uint8_t *start = mmap(NULL, guard + KYMO_SHM_SIZE, PROT_READ | PROT_WRITE,
+                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED)
+        return false;
+    /* Emulators may lack this; the fork handler then still covers fork() itself. */
+    madvise(start, guard, MADV_WIPEONFORK);
+    memory = start + guard;
+    return true;
+}
+
+static bool share(int fd)
+{
+    struct kymo_control control = { .version = KYMO_PROTOCOL_VERSION, .pid = getpid() };
+    bool is_child = kymo_sdk.control;
+    if (!is_child)
+        read_environment(&control);
+    if (!(is_child ? inherit(&control, fd) : reserve_memory()) ||
+        !kymo_lock_take(fd, KYMO_LOCK_PRODUCER) ||
+        pwrite(fd, &control, sizeof(control), 0) != sizeof(control) ||
+        mmap(memory, KYMO_SHM_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
+            MAP_FAILED)
+        return false;
+    /* Dumping the holes would fill them. */
+    madvise(memory, KYMO_SHM_SIZE, MADV_DONTDUMP);
+
+    kymo_sdk.control = (struct kymo_control *)(void *)memory;
+    kymo_sdk.sites = (uint64_t *)(void *)(memory + KYMO_SITES_OFFSET);
+    return kymo_pages_init(&kymo_sdk.pages, memory + KYMO_PAGES_OFFSET,
+                           KYMO_SHM_SIZE - KYMO_PAGES_OFFSET, KYMO_SHM_PAGE_SIZE);
+}
+
+/* Gives this process memory of its own, at the address of its parent's if it has one. */
+static void start(void)
+{
+    int saved_errno = errno, cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    kymo_writers_reset();
+    int fd = create_memfd();
+    if (fd >= 0 && share(fd)) {
+        /* Until the parent's descriptor is closed, its lock keeps a recorder waiting for us. */
+        join(kymo_sdk.control, fd);
+        close_memfd();
+        memfd = fstat(fd, &memfd_status) == 0 ? fd : -1;
+        /* Pairs with the acquire in kymo_sdk_key(). */
+        __atomic_store_n(&fork_guard()->epoch, ++epoch, __ATOMIC_RELEASE);
+        set_gate((const struct kymo_gate_ *)&fork_guard()->epoch);
+    } else {
+        if (fd >= 0)
+            close(fd);
+        shut_down();
+    }
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved_errno;
+}
+
+static void start_once(void)
+{
+    static atomic_bool loading;
+    if (!atomic_exchange(memory ? &fork_guard()->starting : &loading, true)) {
+        if (!memory)
+            kymo_writers_load();
+        start();
+    }
+}
+
+uint64_t kymo_sdk_key(void)
+{
+    for (bool tried = false;; tried = true) {
+        /* These pair with set_gate(), start(), and the recorder's release after its settings. */
+        const struct kymo_gate_ *gate = __atomic_load_n(&kymo_gate_, __ATOMIC_ACQUIRE);
+        if (__atomic_load_n(&gate->epoch, __ATOMIC_ACQUIRE)) {
+            uint32_t recording = __atomic_load_n(&gate->recording, __ATOMIC_ACQUIRE);
+            return recording ? kymo_key_(gate, recording) : 0;
+        }
+        if (tried)
+            return 0;
+        start_once();
+    }
+}
+
+static void after_fork(void)
+{
+    if (kymo_gate_ == &shut)
+        return;
+    /* An earlier handler's event may have done this already. */
+    if (fork_guard()->epoch && kymo_sdk.control->pid == getpid())
+        return;
+    *fork_guard() = (struct fork_guard){ 0 };
+    start_once();
+}
+
+__attribute__((constructor(101))) static void load(void)
+{
+    kymo_sdk_key();
+    pthread_atfork(NULL, NULL, after_fork);
+}
+
+#ifndef KYMO_SHARED
+/* The linker defines this as the start of the program or library that holds this copy. */
+extern const Elf64_Ehdr own_header __asm__("__ehdr_start") __attribute__((visibility("hidden")));
+
+/* A copy in a plugin goes with it. The program's own records until the very end. */
+__attribute__((destructor(101))) static void unload(void)
+{
+    if ((uintptr_t)&own_header + own_header.e_phoff == getauxval(AT_PHDR))
+        return;
+    kymo_writers_unload();
+    shut_down();
+}
+#endif
