@@ -99,6 +99,12 @@ void kymo_catalog_each_in_target(struct kymo_catalog *catalog,
  */
 void kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns);
 
+/*
+ * True, once, when so many tasks have come since the last prune that an early tick would save
+ * memory: streaming outputs write them, and then they can go.
+ */
+bool kymo_catalog_wants_prune(struct kymo_catalog *catalog);
+
 struct kymo_process *kymo_process_ref(struct kymo_process *process);
 void kymo_process_unref(struct kymo_process *process);
 struct kymo_thread *kymo_thread_ref(struct kymo_thread *thread);

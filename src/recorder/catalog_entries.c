@@ -56,6 +56,7 @@ struct task *kymo_task_add(struct group *group, pid_t tid, uint64_t start_ns, ui
         free(task);
         return NULL;
     }
+    catalog->added++;
     if (task->older && task->older->end_ns > start_ns)
         kymo_task_set_end(task->older, start_ns);
     return task;
@@ -157,6 +158,13 @@ void kymo_group_set_parent(struct group *group, struct group *parent)
             parent->children++;
         group->parent = parent;
     }
+    unlock(group, &group->version);
+}
+
+void kymo_group_set_birth(struct group *group, uint64_t birth_ns)
+{
+    lock(group);
+    group->birth_ns = birth_ns;
     unlock(group, &group->version);
 }
 

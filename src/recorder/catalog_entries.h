@@ -58,7 +58,8 @@ struct group {
     struct program *program; /* the latest */
     struct group *parent;
     uint64_t track_uuid, version;
-    uint64_t end_ns; /* the latest exit of a task */
+    uint64_t birth_ns; /* its fork, if one was reported */
+    uint64_t end_ns;   /* the latest exit of a task */
     char *command;
     size_t command_size;
     uint64_t command_ns; /* when `command` was true */
@@ -90,6 +91,7 @@ struct kymo_catalog {
     struct kymo_map tasks; /* by id, the latest holder */
     uint64_t last_uuid, version, written_version, prunes;
     char *cgroup; /* the target, as /proc/PID/cgroup spells it */
+    size_t added; /* tasks, since the last prune or the last request for one */
     bool root_seen;
     char own_name[KYMO_TASK_NAME_SIZE];
     char own_command[KYMO_COMMAND_LIMIT];
@@ -118,6 +120,7 @@ struct program *kymo_group_program(const struct group *group, uint64_t time_ns);
 void kymo_task_set_name(struct task *task, const char *name, uint64_t time_ns);
 void kymo_task_set_end(struct task *task, uint64_t end_ns);
 void kymo_group_set_parent(struct group *group, struct group *parent);
+void kymo_group_set_birth(struct group *group, uint64_t birth_ns);
 void kymo_group_set_user(struct group *group, uid_t user);
 void kymo_group_set_command(struct group *group, const char *command, size_t size,
                             uint64_t time_ns);

@@ -77,6 +77,7 @@ void kymo_catalog_note_clone(struct kymo_catalog *catalog, pid_t parent_pid, pid
         if (task->group->unplaced)
             kymo_catalog_group(catalog, pid, task->start_ns);
         task->group->stale = true;
+        kymo_group_set_birth(task->group, time_ns);
         if (maker)
             inherit(task->group, maker, time_ns);
         else
@@ -108,6 +109,18 @@ static struct program *find_exec(const struct group *group, const char *name, ui
             best = program;
     }
     return best;
+}
+
+/* An exec leaves one thread. If the caller was not the main one, its old id has no exit. */
+static void end_other_threads(struct group *group, uint64_t time_ns)
+{
+    KYMO_MAP_FOREACH(slot, &group->catalog->tasks) {
+        struct task *task = slot->pointer;
+        uint64_t seen_ns = task->start_known ? task->start_ns : task->checked_ns;
+        if (task->group == group && !task_is_main(task) && task->end_ns == STILL_ALIVE &&
+            seen_ns < time_ns)
+            kymo_task_set_end(task, time_ns);
+    }
 }
 
 void kymo_catalog_note_exec(struct kymo_catalog *catalog, pid_t pid, const char *name,
@@ -142,6 +155,8 @@ void kymo_catalog_note_exec(struct kymo_catalog *catalog, pid_t pid, const char 
         group->main->end_known = false;
         kymo_task_set_end(group->main, STILL_ALIVE);
     }
+    if (group->live_tasks > 1 && program && program->since_ns == time_ns)
+        end_other_threads(group, time_ns);
 }
 
 void kymo_catalog_note_name(struct kymo_catalog *catalog, pid_t pid, pid_t tid, const char *name,

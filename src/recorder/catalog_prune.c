@@ -172,12 +172,22 @@ static bool sweep_holders(struct kymo_map_entry *slot, void *context)
     return !first;
 }
 
+bool kymo_catalog_wants_prune(struct kymo_catalog *catalog)
+{
+    /* A prune visits every task, so its cost must be spread over enough new ones. */
+    if (catalog->added < KYMO_MAX(2 * (size_t)CHURN_THREADS, catalog->tasks.count / 4))
+        return false;
+    catalog->added = 0;
+    return true;
+}
+
 void kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns)
 {
     struct pruning pruning = { .catalog = catalog,
                                .horizon_ns = horizon_ns,
                                .now_ns = kymo_clock_now() };
     catalog->prunes++;
+    catalog->added = 0;
     size_t exited = 0;
     KYMO_MAP_FOREACH(slot, &catalog->tasks)
         for (struct task *task = slot->pointer; task; task = task->older) {

@@ -60,7 +60,7 @@ static void put_tree(const struct group *group, struct kymo_writer *writer)
         kymo_proto_string(out, PB_TREE_PROCESS_CMDLINE, group->command + at);
     if (group->user != KYMO_USER_UNKNOWN)
         kymo_proto_uint(out, PB_TREE_PROCESS_UID, group->user);
-    kymo_proto_uint(out, PB_TREE_PROCESS_START, main->start_ns);
+    kymo_proto_uint(out, PB_TREE_PROCESS_START, group->birth_ns ? group->birth_ns : main->start_ns);
     kymo_proto_end(out, process);
     kymo_proto_end(out, tree);
     kymo_proto_end(out, packet);

@@ -13,6 +13,7 @@
 
 #include "base/cgroup.h"
 #include "base/clock.h"
+#include "base/kernel_clock.h"
 #include "base/map.h"
 #include "base/units.h"
 #include "recorder/catalog.h"
@@ -155,19 +156,6 @@ static void accept_event(struct kymo_connector *connector, struct kymo_task_even
         (void)KYMO_ARRAY_PUSH(&connector->unread, *event);
 }
 
-/* What turns the connector's times, which are the machine's CLOCK_MONOTONIC, into kymo's. */
-static uint64_t clock_offset_ns(void)
-{
-    /* Being interrupted between two readings can only make their difference larger. */
-    int64_t least_ns = INT64_MAX;
-    for (int i = 0; i < 3; i++) {
-        uint64_t monotonic_ns = kymo_clock_read(CLOCK_MONOTONIC);
-        int64_t difference_ns = (int64_t)(kymo_clock_now() - monotonic_ns);
-        least_ns = KYMO_MIN(least_ns, difference_ns);
-    }
-    return (uint64_t)(least_ns + kymo_namespaces()->monotonic_offset_ns);
-}
-
 /* Reads some messages. False once there are no more. */
 static bool receive(struct kymo_connector *connector)
 {
@@ -186,7 +174,7 @@ static bool receive(struct kymo_connector *connector)
         return true;
     }
 
-    uint64_t offset_ns = clock_offset_ns();
+    uint64_t offset_ns = kymo_kernel_clock_offset_ns();
     for (int i = 0; i < count; i++) {
         struct proc_event raw;
         struct kymo_task_event event;

@@ -19,6 +19,7 @@ struct life {
     struct kymo_thread *main; /* a reference */
     uint64_t track_uuid;      /* of the process */
     uint64_t begin_ns, end_ns;
+    bool begin_known; /* else `begin_ns` is from /proc, and rounded down */
     int wait_status;
     int pidfd; /* or -1; only while the life is open */
     uid_t user;
@@ -124,8 +125,10 @@ static struct life *follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns
 void kymo_lives_follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns, uint64_t begin_ns)
 {
     struct life *life = follow(lives, pid, time_ns);
-    if (life && begin_ns)
+    if (life && begin_ns && !life->begin_known) {
         life->begin_ns = begin_ns;
+        life->begin_known = true;
+    }
 }
 
 static void fire_crash(struct kymo_lives *lives, const struct life *life, uint64_t time_ns)
@@ -200,6 +203,7 @@ static void add_due(struct flushing *flushing, struct life *life)
 {
     const struct kymo_process *process = kymo_thread_process(life->main);
     uint64_t end_ns = kymo_process_end_ns(process);
+    life->begin_ns = KYMO_MAX(life->begin_ns, flushing->lives->earliest_ns);
     life->end_ns = end_ns ? KYMO_MAX(end_ns, life->begin_ns) : 0;
     life->user = process->user;
     snprintf(life->name, sizeof(life->name), "%s", kymo_thread_name(life->main));

@@ -12,6 +12,7 @@
 struct kymo_lives {
     struct kymo_source *source;
     struct kymo_rule *crash; /* or NULL */
+    uint64_t earliest_ns;    /* when the command was let go, if there is one */
     bool told_statuses;      /* a feed reports every exit status */
 
     /* Private. */
@@ -21,7 +22,7 @@ struct kymo_lives {
 
 void kymo_lives_deinit(struct kymo_lives *lives);
 
-/* Follows a process if it is in the target. A `begin_ns` other than 0 replaces its start. */
+/* Follows a process if it is in the target. The first `begin_ns` that is not 0 is its start. */
 void kymo_lives_follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns, uint64_t begin_ns);
 
 /* Its main thread is exiting. Unless a feed will tell the status, this tries to find it. */

@@ -21,7 +21,6 @@ enum {
 #define KEPT_OPEN_LIMIT 4096
 /* status costs ten times what statm does, so only this many are read in one poll. */
 #define STATUS_READS 32
-#define IDLE_AFTER_POLLS 3
 /* A process is often moved to its cgroup just after it starts. */
 #define CGROUP_SETTLES_POLLS 4
 
@@ -29,7 +28,9 @@ struct polled_process {
     struct kymo_process *process;    /* a reference */
     int statm;                       /* or -1 */
     uint64_t size, resident, shared; /* in pages */
-    uint64_t first_poll, changed_poll, seen_poll;
+    uint64_t first_poll, seen_poll;
+    clockid_t cpu_clock;
+    uint64_t cpu_ns;
     uint64_t cgroup_key;
 };
 
@@ -69,8 +70,8 @@ static void mark_alive(struct kymo_process *process, void *context)
             return;
         }
         *polled =
-            (struct polled_process){ kymo_process_ref(process), -1, .first_poll = stats->polls,
-                                     .changed_poll = stats->polls };
+            (struct polled_process){ kymo_process_ref(process), -1, .first_poll = stats->polls };
+        clock_getcpuclockid(process->pid, &polled->cpu_clock);
         if (stats->kept_open < poll->open_limit)
             polled->statm = kymo_proc_open(process->pid, 0, "statm");
         stats->kept_open += polled->statm >= 0;
@@ -124,16 +125,22 @@ static void put_status(pid_t pid, struct kymo_buffer *out)
             kymo_proto_uint(out, lines[i].field, kib);
 }
 
+/* Asks the process's CPU clock, which costs a fraction of any file in /proc. */
+static bool has_run(struct polled_process *polled)
+{
+    struct timespec used;
+    if (clock_gettime(polled->cpu_clock, &used) < 0)
+        return true;
+    uint64_t before_ns = polled->cpu_ns;
+    polled->cpu_ns = (uint64_t)used.tv_sec * KYMO_SECOND + (uint64_t)used.tv_nsec;
+    return polled->cpu_ns != before_ns;
+}
+
 static void poll_memory(struct poll *poll, struct polled_process *polled)
 {
     const struct kymo_process_stats *stats = poll->stats;
     bool keyframe = poll->samples->keyframe;
-    bool idle = stats->polls > polled->changed_poll + IDLE_AFTER_POLLS;
-    if (idle && stats->spare_idle && !keyframe)
-        return;
     bool changed = read_statm(polled);
-    if (changed)
-        polled->changed_poll = stats->polls;
     if (!polled->size || !(changed || keyframe))
         return;
 
@@ -208,11 +215,14 @@ void kymo_process_stats_poll(struct kymo_process_stats *stats, struct kymo_sampl
     struct kymo_sample_packet packet = kymo_samples_begin(samples, PB_PACKET_PROCESS_STATS);
     KYMO_MAP_FOREACH(slot, &stats->processes) {
         struct polled_process *polled = slot->pointer;
-        poll_memory(&poll, polled);
+        bool active = ((stats->cpu_time || stats->spare_idle) && has_run(polled)) ||
+                      samples->keyframe || polled->first_poll == stats->polls;
+        if (active || !stats->spare_idle)
+            poll_memory(&poll, polled);
         if (!polled->size)
             continue;
         poll_cgroup(&poll, polled);
-        if (stats->cpu_time)
+        if (stats->cpu_time && active)
             poll_cpu_time(&poll, polled->process->pid);
         summarize(&stats->summary,
                   (struct kymo_process_size){ polled->process,

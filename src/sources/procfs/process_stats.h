@@ -28,7 +28,7 @@ struct kymo_process_stats {
     struct kymo_catalog *catalog;
     struct kymo_cgroup_stats *cgroups;
     bool cpu_time;
-    bool spare_idle; /* processes whose memory stands still are read only for keyframes */
+    bool spare_idle; /* a process that has not run is read only for keyframes */
 
     struct kymo_process_summary summary; /* as of the last poll */
 

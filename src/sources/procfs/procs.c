@@ -33,7 +33,7 @@ struct procs {
     bool whole_machine;  /* tasks outside the target are named too */
     bool perf_inherited; /* perf follows only the target's own tasks */
     bool scan_due;
-    bool root_started;
+    _Atomic uint64_t released_ns; /* the first drain's time, when the command is let go */
 };
 
 static struct procs *procs_of(struct kymo_source *source)
@@ -46,17 +46,17 @@ static void on_fork(struct procs *procs, const struct kymo_task_event *fork)
     kymo_catalog_note_clone(procs->catalog, fork->parent_pid, fork->parent_tid, fork->pid,
                             fork->tid, fork->time_ns);
     if (fork->pid == fork->tid)
-        kymo_lives_follow(&procs->lives, fork->pid, fork->time_ns, 0);
+        kymo_lives_follow(&procs->lives, fork->pid, fork->time_ns, fork->time_ns);
 }
 
 static void on_exec(struct procs *procs, pid_t pid, const char *name, uint64_t time_ns)
 {
     kymo_catalog_note_exec(procs->catalog, pid, name, time_ns);
     /* The time that the command spent waiting for the sources is not part of its life. */
-    bool first = procs->target->kind == KYMO_TARGET_COMMAND && pid == procs->target->pid &&
-                 !procs->root_started;
-    procs->root_started |= first;
-    kymo_lives_follow(&procs->lives, pid, time_ns, first ? time_ns : 0);
+    if (procs->target->kind == KYMO_TARGET_COMMAND && pid == procs->target->pid &&
+        !procs->lives.earliest_ns)
+        procs->lives.earliest_ns = time_ns;
+    kymo_lives_follow(&procs->lives, pid, time_ns, 0);
 }
 
 static void on_connector_event(struct procs *procs, const struct kymo_task_event *event)
@@ -322,16 +322,16 @@ static void drain(struct kymo_source *source, struct kymo_drain *drain)
     struct procs *procs = procs_of(source);
     if (procs->perf)
         kymo_perf_feed_drain(procs->perf, drain);
+    if (!procs->released_ns)
+        procs->released_ns = drain->now_ns;
     drain->reduce = true;
 }
 
 static void reduce(struct kymo_source *source, enum kymo_flush flush)
 {
     struct procs *procs = procs_of(source);
-    if (procs->polling && procs->target->kind == KYMO_TARGET_COMMAND && !procs->root_started) {
-        procs->root_started = true;
-        kymo_lives_follow(&procs->lives, procs->target->pid, kymo_clock_now(), kymo_clock_now());
-    }
+    if (procs->polling && procs->target->kind == KYMO_TARGET_COMMAND && !procs->lives.earliest_ns)
+        procs->lives.earliest_ns = procs->released_ns;
     uint64_t complete_ns = read_feeds(procs, flush);
     if (procs->scan_due)
         scan(procs);
@@ -339,6 +339,9 @@ static void reduce(struct kymo_source *source, enum kymo_flush flush)
         kymo_poller_poll(&procs->poller, false);
     if (flush)
         kymo_lives_flush(&procs->lives, flush, complete_ns);
+    else if (!kymo_recorder_is_watching(source->recorder) &&
+             kymo_catalog_wants_prune(procs->catalog))
+        kymo_recorder_flush(source->recorder, KYMO_FLUSH_TICK);
 }
 
 static void stop(struct kymo_source *source)
