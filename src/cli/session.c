@@ -215,7 +215,7 @@ struct kymo_error *kymo_session_open(struct kymo_session *session)
     if (!err)
         err = kymo_source_set_start(&session->sources, session->recorder);
     for (unsigned i = 0; i < KYMO_SOURCES_MAX; i++)
-        session->preamble.sources[i] = kymo_recorder_source_name(session->recorder, i);
+        session->preamble.sources[i] = kymo_recorder_source_type(session->recorder, i);
     return err;
 }
 
@@ -261,9 +261,9 @@ void kymo_session_end(struct kymo_session *session, struct kymo_error *err, int 
 void kymo_session_summarize(const struct kymo_session *session,
                             const struct kymo_counts counts[KYMO_SOURCES_MAX])
 {
-    for (size_t i = 0; i < KYMO_SOURCES_MAX; i++)
-        if (session->preamble.sources[i])
-            fprintf(stderr, "  %-9s %13s events  %s lost\n", session->preamble.sources[i],
+    for (unsigned i = 0; i < KYMO_SOURCES_MAX; i++)
+        if (kymo_preamble_lists(&session->preamble, i, counts[i]))
+            fprintf(stderr, "  %-9s %13s events  %s lost\n", session->preamble.sources[i]->name,
                     kymo_count_format(counts[i].events).text,
                     kymo_count_format(counts[i].lost).text);
 

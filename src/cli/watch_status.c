@@ -7,11 +7,11 @@ static struct json_object *describe_sources(const struct kymo_session *session,
 {
     struct json_object *sources = json_object_new_array();
     for (unsigned i = 0; i < KYMO_SOURCES_MAX; i++) {
-        if (!session->preamble.sources[i])
-            continue;
         struct kymo_counts counts = kymo_recorder_counts(session->recorder, i);
+        if (!kymo_preamble_lists(&session->preamble, i, counts))
+            continue;
         struct json_object *source = json_object_new_object();
-        kymo_json_set_text(source, "name", session->preamble.sources[i]);
+        kymo_json_set_text(source, "name", session->preamble.sources[i]->name);
         kymo_json_set_fraction(source, "history_seconds",
                                (double)flight->history_ns[i] / KYMO_SECOND);
         kymo_json_set_uint(source, "history_bytes", flight->history_bytes[i]);

@@ -26,6 +26,8 @@ struct kymo_encoding {
      */
     uint64_t from_ns;
     uint64_t own_track_uuid; /* the track of events about the recording itself */
+    /* Set by an encoder: how many of the block's events depend on an earlier, missing block. */
+    uint64_t unreadable;
 };
 
 struct kymo_block_type {

@@ -59,6 +59,11 @@ void kymo_output_encode(struct kymo_output *output, const struct kymo_block *blo
         block->type->encode(state, block, &output->encoding);
     else
         kymo_writer_out_of_memory(&output->writer);
+
+    output->counts[block->source].events -= output->encoding.unreadable;
+    if (!output->options.is_window)
+        kymo_output_lose(output, block->source, output->encoding.unreadable, block->first_ns);
+    output->encoding.unreadable = 0;
 }
 
 void kymo_output_lose(struct kymo_output *output, unsigned source, uint64_t events,
@@ -68,7 +73,7 @@ void kymo_output_lose(struct kymo_output *output, unsigned source, uint64_t even
         return;
     output->counts[source].lost += events;
     struct kymo_annotation annotations[] = {
-        { "source", .text = output->options.preamble->sources[source] },
+        { "source", .text = output->options.preamble->sources[source]->name },
         { "events", .number = (int64_t)events },
     };
     kymo_own_event_write(&output->encoding, "loss", KYMO_MAX(time_ns, output->watermark_ns),
@@ -80,7 +85,7 @@ static void write_totals(struct kymo_output *output, unsigned source, uint64_t t
     const struct kymo_output_options *options = &output->options;
     uint64_t from_ns = KYMO_MAX(options->from_ns, options->source_from_ns[source]);
     struct kymo_annotation annotations[] = {
-        { "source", .text = options->preamble->sources[source] },
+        { "source", .text = options->preamble->sources[source]->name },
         { "events", .number = (int64_t)output->counts[source].events },
         { "lost", .number = (int64_t)output->counts[source].lost },
         { "from_ns", .number = (int64_t)from_ns },
@@ -100,7 +105,7 @@ struct kymo_error *kymo_output_finish(struct kymo_output *output, uint64_t to_ns
     free(output->encoders.items);
 
     for (unsigned source = 0; source < KYMO_SOURCES_MAX; source++)
-        if (output->options.preamble->sources[source])
+        if (kymo_preamble_lists(output->options.preamble, source, output->counts[source]))
             write_totals(output, source, KYMO_MAX(to_ns, output->last_ns));
 
     struct kymo_error *err = kymo_writer_flush(&output->writer);

@@ -14,6 +14,7 @@ struct kymo_output_options {
     struct kymo_catalog *catalog;
     enum kymo_compression compression;
     uint64_t from_ns;
+    bool is_window; /* of a longer history, so that what precedes it is not loss */
     /* By source: where its data starts, if that is after `from_ns`. */
     uint64_t source_from_ns[KYMO_SOURCES_MAX];
 };

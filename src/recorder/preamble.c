@@ -44,6 +44,13 @@ void kymo_target_describe(const struct kymo_target *target, struct kymo_buffer *
     }
 }
 
+bool kymo_preamble_lists(const struct kymo_preamble *preamble, unsigned source,
+                         struct kymo_counts counts)
+{
+    const struct kymo_source_type *type = preamble->sources[source];
+    return type && (!type->only_if_fed || counts.events || counts.lost);
+}
+
 static void write_clocks(struct kymo_writer *writer)
 {
     static const struct {
@@ -97,9 +104,10 @@ static void write_recording(const struct kymo_preamble *preamble, const char *ho
     kymo_error_destroy(kymo_file_read(AT_FDCWD, "/proc/sys/kernel/random/boot_id", 64, &boot_id));
     boot_id.size = strcspn(kymo_buffer_text(&boot_id), "\n");
     kymo_target_describe(preamble->target, &target);
-    for (size_t i = 0; i < KYMO_SOURCES_MAX; i++)
-        if (preamble->sources[i])
-            kymo_buffer_printf(&sources, "%s%s", sources.size ? "," : "", preamble->sources[i]);
+    for (unsigned i = 0; i < KYMO_SOURCES_MAX; i++)
+        if (kymo_preamble_lists(preamble, i, (struct kymo_counts){ 0 }))
+            kymo_buffer_printf(&sources, "%s%s", sources.size ? "," : "",
+                               preamble->sources[i]->name);
     struct kymo_figure wall_time = kymo_wall_time(encoding->from_ns, KYMO_ISO_8601);
 
     struct kymo_annotation annotations[KYMO_LABELS_MAX + 8] = {

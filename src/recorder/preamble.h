@@ -1,7 +1,7 @@
 /* What opens every trace: clocks, the machine, and what was recorded (docs/trace-format.md). */
 #pragma once
 
-#include "recorder/block.h"
+#include "recorder/recorder.h"
 #include "recorder/target.h"
 #include "trace/track.h"
 
@@ -11,10 +11,14 @@
 /* All of it is borrowed, and stays unchanged while a trace is written. */
 struct kymo_preamble {
     const struct kymo_target *target;
-    const char *sources[KYMO_SOURCES_MAX]; /* names by index, NULL where there is none */
-    const char *const *labels;             /* KEY=VALUE */
+    const struct kymo_source_type *sources[KYMO_SOURCES_MAX]; /* NULL where there is none */
+    const char *const *labels;                                /* KEY=VALUE */
     size_t label_count;
 };
+
+/* Whether there is a source at this index that, with these counts, is worth listing. */
+bool kymo_preamble_lists(const struct kymo_preamble *preamble, unsigned source,
+                         struct kymo_counts counts);
 
 /* Also describes the track of the recording's own events. */
 void kymo_preamble_write(const struct kymo_preamble *preamble, struct kymo_encoding *encoding);

@@ -7,8 +7,8 @@
 bool kymo_recorder_has_source(const struct kymo_recorder *recorder, const char *name)
 {
     for (unsigned i = 0; i < KYMO_SOURCES_MAX; i++) {
-        const char *added = kymo_recorder_source_name(recorder, i);
-        if (added && !strcmp(added, name))
+        const struct kymo_source_type *added = kymo_recorder_source_type(recorder, i);
+        if (added && !strcmp(added->name, name))
             return true;
     }
     return false;

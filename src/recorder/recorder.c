@@ -236,9 +236,10 @@ struct event_base *kymo_recorder_loop(struct kymo_recorder *recorder)
     return recorder->options.loop;
 }
 
-const char *kymo_recorder_source_name(const struct kymo_recorder *recorder, unsigned index)
+const struct kymo_source_type *kymo_recorder_source_type(const struct kymo_recorder *recorder,
+                                                         unsigned index)
 {
-    return recorder->sources[index] ? recorder->sources[index]->type->name : NULL;
+    return recorder->sources[index] ? recorder->sources[index]->type : NULL;
 }
 
 struct kymo_counts kymo_recorder_counts(const struct kymo_recorder *recorder, unsigned index)

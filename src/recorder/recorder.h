@@ -56,8 +56,9 @@ void kymo_recorder_stop(struct kymo_recorder *recorder);
 /* Whether any source is fed by processes that outlived the command. */
 bool kymo_recorder_busy(struct kymo_recorder *recorder);
 
-/* The name of the source with this index, or NULL if there is none. */
-const char *kymo_recorder_source_name(const struct kymo_recorder *recorder, unsigned index);
+/* The type of the source with this index, or NULL if there is none. */
+const struct kymo_source_type *kymo_recorder_source_type(const struct kymo_recorder *recorder,
+                                                         unsigned index);
 
 /* What that source has published. */
 struct kymo_counts kymo_recorder_counts(const struct kymo_recorder *recorder, unsigned index);

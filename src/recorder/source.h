@@ -45,6 +45,7 @@ struct kymo_drain {
 /* Every function but destroy is optional. */
 struct kymo_source_type {
     const char *name;
+    bool only_if_fed; /* summaries list it only once it has had events */
     struct kymo_error *(*start)(struct kymo_source *source);
     void (*drain)(struct kymo_source *source, struct kymo_drain *drain);
     void (*reduce)(struct kymo_source *source, enum kymo_flush flush);

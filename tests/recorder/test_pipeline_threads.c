@@ -111,12 +111,12 @@ TEST(a_stalled_loop_or_disk_does_not_stop_draining_and_loss_adds_up)
                                    &recorder));
     kymo_recorder_add(recorder, &rig.source);
 
-    struct kymo_preamble preamble = { .target = &target, .sources = { "counted" } };
+    struct kymo_preamble preamble = { .target = &target, .sources = { &type } };
     struct kymo_destination destination = { open_pipe, close_pipe };
     struct kymo_bell done;
     assert_ok(kymo_bell_init(&done, rig.loop, ignore, NULL));
     struct kymo_stream_options options = {
-        .output = { &preamble, kymo_recorder_catalog(recorder), KYMO_COMPRESS_NONE, 1, { 0 } },
+        .output = { .preamble = &preamble, .catalog = kymo_recorder_catalog(recorder), .compression = KYMO_COMPRESS_NONE, .from_ns = 1, },
         .destination = &destination,
         .memory = KYMO_MIB,
         .done = &done,
