@@ -18,10 +18,10 @@ struct ring {
     SLIST_ENTRY(ring) link;
     /* Under the lock. */
     bool overflowed;
-    bool abandoned; /* nothing writes to it any more */
-    bool spent;     /* abandoned, and read to its end */
+    bool abandoned;           /* nothing writes to it any more */
+    bool spent;               /* abandoned, and read to its end */
+    uint64_t polled_until_ns; /* while it is not watched; else 0 */
     /* On the loop thread. */
-    bool watched;
     uint64_t replaced; /* the generation of output that took over, or 0 */
 };
 
@@ -55,11 +55,11 @@ struct kymo_perf_feed {
 
 static void remove_ring(struct kymo_perf_feed *feed, struct ring *ring)
 {
-    if (ring->watched)
-        kymo_source_unwatch(feed->source, ring->output.fd);
     pthread_mutex_lock(&feed->lock);
     SLIST_REMOVE(&feed->rings, ring, ring, link);
     pthread_mutex_unlock(&feed->lock);
+    if (feed->source)
+        kymo_source_unwatch(feed->source, ring->output.fd);
     kymo_perf_output_deinit(&ring->output);
     free(ring);
 }
@@ -161,7 +161,6 @@ struct kymo_monitor *kymo_perf_feed_monitor(struct kymo_perf_feed *feed)
 static struct kymo_error *use_ring(struct kymo_perf_feed *feed, struct ring *ring)
 {
     struct kymo_error *err = kymo_source_watch(feed->source, ring->output.fd);
-    ring->watched = !err;
     if (!err)
         kymo_monitor_set_output(feed->monitor, ring->output.cpu, ring->output.fd);
     return err;
@@ -190,11 +189,31 @@ static bool is_for_later(const struct kymo_perf_record *record, const struct kym
     return record->time_ns > drain->now_ns && drain->flush != KYMO_FLUSH_FINAL;
 }
 
+/* Waking this thread for each record would slow the program that writes them, so poll a burst. */
+static void poll_in_bursts(struct kymo_perf_feed *feed, struct ring *ring, bool has_records,
+                           struct kymo_drain *drain)
+{
+    if (has_records) {
+        if (!ring->polled_until_ns)
+            kymo_source_unwatch(feed->source, ring->output.fd);
+        ring->polled_until_ns = drain->now_ns + PROMPT_INTERVAL_NS;
+    } else if (ring->polled_until_ns && ring->polled_until_ns <= drain->now_ns) {
+        struct kymo_error *err = kymo_source_watch(feed->source, ring->output.fd);
+        if (!err)
+            ring->polled_until_ns = 0;
+        kymo_error_destroy(err);
+    }
+    if (ring->polled_until_ns)
+        drain->wait_ns = KYMO_MIN(drain->wait_ns, PROMPT_INTERVAL_NS);
+}
+
 static void drain_ring(struct kymo_perf_feed *feed, struct ring *ring, struct kymo_drain *drain)
 {
     struct kymo_perf_ring *reader = &ring->output.ring;
     struct batch *batch = &feed->drained;
-    kymo_perf_ring_refresh(reader);
+    size_t unread = kymo_perf_ring_refresh(reader);
+    if (feed->prompt)
+        poll_in_bursts(feed, ring, unread > 0, drain);
     struct kymo_cursor bytes;
     while ((bytes = kymo_perf_ring_peek(reader, &feed->scratch)).at) {
         struct kymo_perf_record record;

@@ -12,6 +12,7 @@ void kymo_perf_record_note(const struct kymo_perf_record *record, struct kymo_ca
         kymo_catalog_note_exec(catalog, record->pid, record->comm, record->time_ns);
     else if (record->type == PERF_RECORD_COMM)
         kymo_catalog_note_name(catalog, record->pid, record->tid, record->comm, record->time_ns);
-    else if (record->type == PERF_RECORD_EXIT)
+    /* A process that runs a setuid program also seems to exit, so the catalog finds out itself. */
+    else if (record->type == PERF_RECORD_EXIT && record->pid != record->tid)
         kymo_catalog_note_exit(catalog, record->pid, record->tid, record->time_ns);
 }
