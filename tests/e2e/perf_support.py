@@ -43,6 +43,14 @@ def assert_share(found, part, share, at_least=20):
         f"{count(found, part)} of {len(found)} have {part}; others: {others.most_common(5)}")
 
 
+def counter_totals(trace):
+    """The area under each track of rates."""
+    return dict(trace.rows(
+        "select name, sum(area) from (select name, value * (lead(ts) over"
+        " (partition by track_id order by ts) - ts) / 1e9 as area"
+        " from counter join counter_track t on t.id = track_id) group by name"))
+
+
 class Workload:
     """A process that runs perf-workload, which takes its steps from standard input."""
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import kymo, need, need_program, need_root, program, record, start, wait_until
-from perf_support import WORKLOAD, Workload, open_files
+from perf_support import WORKLOAD, Workload, counter_totals, open_files
 
 CALLS = "syscalls:sys_enter_getppid"
 
@@ -83,9 +83,6 @@ def test_rates_on_the_timeline_add_up_to_the_totals():
     need_root()
     trace = record("--sources", "procs", "--counters", f"{CALLS},task-clock", "--", WORKLOAD,
                    "call=3000", "spin=200", "children=50")
-    areas = dict(trace.rows(
-        "select name, sum(area) from (select name, value * (lead(ts) over"
-        " (partition by track_id order by ts) - ts) / 1e9 as area"
-        " from counter join counter_track t on t.id = track_id) group by name"))
+    areas = counter_totals(trace)
     assert areas[f"{CALLS}/s"] == pytest.approx(3050)
     assert 0.2 <= areas["task-clock (CPUs)"] < 2

@@ -12,7 +12,7 @@ import pytest
 
 from harness import BIN, Trace, kymo, need_program, need_root, program, record, run, wait_until
 from perf_support import (MAIN_TO_SPIN, WORKLOAD, Recording, Workload, assert_share, attach, count,
-                          open_files, samples)
+                          counter_totals, open_files, samples)
 
 # Each call=N step then gives exactly N samples.
 EACH_CALL = ("--sample-event", "syscalls:sys_enter_getppid")
@@ -103,6 +103,19 @@ def test_short_processes_are_named_even_in_a_mount_namespace_that_ends_with_them
     for name in ("perf-workload", "app"):
         assert count([sample for sample in found if sample.thread == name], MAIN_TO_SPIN) >= 45
     assert count(found, "spun") == 0
+
+
+@pytest.mark.parametrize("kymo_inside", [False, True])
+def test_a_pid_namespace_has_the_ids_that_the_recorder_sees(kymo_inside):
+    need_root()
+    unshare = ("unshare", "--pid", "--fork", "--mount-proc")
+    recorder = (program("kymo"), "record", "-o", "trace", "--sources", "stacks,procs", "--")
+    prefix = unshare + recorder if kymo_inside else recorder + unshare
+    workload = Workload(*prefix, WORKLOAD)
+    workload.do("spin=100")
+    found = samples(Trace("trace", workload.finish()).assert_healthy())
+    (pid, thread), = {(s.pid, s.thread) for s in found if MAIN_TO_SPIN in s.stack}
+    assert (pid == workload.pid) == kymo_inside and thread == "perf-workload"
 
 
 @pytest.mark.parametrize("change", ["deleted", "replaced"])
@@ -212,13 +225,15 @@ def test_lost_samples_are_counted_and_a_larger_ring_takes_over():
 @pytest.mark.concurrent
 def test_pausing_switches_the_whole_family_and_its_future_members():
     need_root()
-    recording = Recording("--paused", *EACH_CALL, "--", WORKLOAD)
+    recording = Recording("--paused", *EACH_CALL, "--counters", EACH_CALL[1], "--", WORKLOAD)
     recording.do("call=1", "children=2", "relay=2")
     recording.tell(signal.SIGUSR1)
     recording.do("call=4", "children=8", "finish=8", "spin=1")
     recording.tell(signal.SIGUSR2)
     recording.do("call=32", "children=64")
-    assert recording.trace().result.summary["stacks"] == (4 + 8 + 2 * 8, 0)
+    trace = recording.trace()
+    assert trace.result.summary["stacks"] == (4 + 8 + 2 * 8, 0)
+    assert counter_totals(trace)[f"{EACH_CALL[1]}/s"] == pytest.approx(4 + 8 + 2 * 8)
 
 
 def test_a_recording_with_no_samples_says_why():

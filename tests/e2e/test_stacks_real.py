@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Trace, need_program, program, record, run, start, wait_until
+from harness import Trace, need_program, need_root, program, record, run, start, wait_until
 from perf_support import assert_share, attach, count, samples
 
 pytestmark = pytest.mark.plain
@@ -46,6 +46,15 @@ def test_node_names_javascript_or_says_which_option_it_lacks():
     found = [sample for sample in samples(trace) if "fibonacci" in sample.stack]
     assert_share(found, ";node::Start", 0.95, at_least=100)
     assert "--perf-basic-prof" not in trace.result.stderr
+
+
+def test_node_in_a_container_with_its_own_pids_and_tmp():
+    need_root()
+    trace = sample("unshare", "--pid", "--fork", "--mount-proc", "sh", "-c",
+                   'mount -t tmpfs none /tmp && cd /tmp && exec "$@"', "-", need_program("node"),
+                   "--perf-basic-prof", "-e", FIBONACCI)
+    assert trace.result.stdout == "1\n"
+    assert count(samples(trace), "fibonacci") > 100
 
 
 def test_a_running_redis():

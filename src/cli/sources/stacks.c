@@ -1,7 +1,10 @@
 #include "sources/perf/stacks.h"
 #include "base/units.h"
+#include "cli/sources/paused.h"
 #include "cli/wiring.h"
 #include "sources/perf/event.h"
+
+bool kymo_starts_paused;
 
 static struct kymo_stacks_options chosen;
 
@@ -46,13 +49,14 @@ static const struct kymo_option options[] = {
       &chosen.period },
     { "stack-size", 0, "SIZE", "copy this much of the stack to unwind (default: up to 64K)",
       parse_stack_size, &chosen.stack_size },
-    { "paused", 0, NULL, "take no samples until kymo_resume() or SIGUSR1", kymo_option_flag,
-      &chosen.paused },
+    { "paused", 0, NULL, "sample and count nothing until kymo_resume() or SIGUSR1",
+      kymo_option_flag, &kymo_starts_paused },
     { 0 },
 };
 
 static struct kymo_error *create(struct kymo_recorder *recorder, struct kymo_source **out)
 {
+    chosen.paused = kymo_starts_paused;
     return kymo_stacks_create(recorder, &chosen, out);
 }
 

@@ -153,6 +153,11 @@ static void reduce(struct kymo_source *source, enum kymo_flush flush)
     kymo_monitor_tick(counters->monitor);
 }
 
+static void set_paused(struct kymo_source *source, bool paused, KYMO_UNUSED uint64_t time_ns)
+{
+    kymo_monitor_set_enabled(counters_of(source)->monitor, !paused);
+}
+
 static void stop(struct kymo_source *source)
 {
     struct counters *counters = counters_of(source);
@@ -178,15 +183,17 @@ static const struct kymo_source_type counters_type = {
     .name = "counters",
     .start = start,
     .reduce = reduce,
+    .pause = set_paused,
     .stop = stop,
     .destroy = destroy,
 };
 
 static struct kymo_error *counters_init(struct counters *counters, struct kymo_recorder *recorder,
-                                        const char *list)
+                                        const struct kymo_counters_options *options)
 {
     const struct kymo_target *target = kymo_recorder_target(recorder);
-    struct kymo_error *err = kymo_perf_events_parse(list, KYMO_PMU_FOLDER, &counters->events);
+    struct kymo_error *err =
+        kymo_perf_events_parse(options->list, KYMO_PMU_FOLDER, &counters->events);
     for (size_t i = 0; !err && i < counters->events.count; i++)
         err = kymo_perf_event_check(&counters->events.items[i], target->kind);
     if (err)
@@ -196,12 +203,14 @@ static struct kymo_error *counters_init(struct counters *counters, struct kymo_r
         return kymo_error_no_memory();
     struct kymo_monitor_config config = { .target = target,
                                           .events = counters->events.items,
-                                          .event_count = counters->events.count };
+                                          .event_count = counters->events.count,
+                                          .paused = options->paused };
     return kymo_monitor_create(&config, &counters->monitor);
 }
 
-struct kymo_error *kymo_counters_create(struct kymo_recorder *recorder, const char *list,
-                                        uint64_t interval_ns, struct kymo_source **out)
+struct kymo_error *kymo_counters_create(struct kymo_recorder *recorder,
+                                        const struct kymo_counters_options *options,
+                                        struct kymo_source **out)
 {
     struct counters *counters = calloc(1, sizeof(*counters));
     if (!counters)
@@ -209,8 +218,8 @@ struct kymo_error *kymo_counters_create(struct kymo_recorder *recorder, const ch
     uint64_t usual_ns =
         kymo_recorder_is_watching(recorder) ? WATCH_INTERVAL_NS : RECORD_INTERVAL_NS;
     counters->source.type = &counters_type;
-    counters->interval_ns = interval_ns ? interval_ns : usual_ns;
-    struct kymo_error *err = counters_init(counters, recorder, list);
+    counters->interval_ns = options->interval_ns ? options->interval_ns : usual_ns;
+    struct kymo_error *err = counters_init(counters, recorder, options);
     if (err)
         destroy(&counters->source);
     else

@@ -3,6 +3,12 @@
 
 #include "recorder/source.h"
 
-/* `list` is as for kymo_perf_events_parse(). An `interval_ns` of 0 gives the default. */
-struct kymo_error *kymo_counters_create(struct kymo_recorder *recorder, const char *list,
-                                        uint64_t interval_ns, struct kymo_source **out);
+struct kymo_counters_options {
+    const char *list;     /* as for kymo_perf_events_parse() */
+    uint64_t interval_ns; /* 0 gives the default */
+    bool paused;
+};
+
+struct kymo_error *kymo_counters_create(struct kymo_recorder *recorder,
+                                        const struct kymo_counters_options *options,
+                                        struct kymo_source **out);

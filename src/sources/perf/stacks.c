@@ -1,6 +1,7 @@
 #include "sources/perf/stacks.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "recorder/catalog.h"
 #include "sources/perf/advice.h"
@@ -273,8 +274,12 @@ static struct kymo_error *stacks_init(struct stacks *stacks, struct kymo_recorde
         err = kymo_tracker_create(recorder, &stacks->tracker);
     if (err)
         return err;
+    /* On a hybrid machine the samples of every PMU make one profile. */
+    struct kymo_perf_event event = stacks->events.items[0];
+    if (stacks->events.count > 1)
+        (void)snprintf(event.name, sizeof(event.name), "%s", options->event);
     struct kymo_profile_config config = {
-        .event = &stacks->events.items[0],
+        .event = &event,
         .machine = KYMO_MACHINE_NATIVE,
         .kernel = kymo_binary_kernel(kymo_tracker_cache(stacks->tracker)),
         .table_limit = kymo_recorder_is_watching(recorder) ? WATCH_TABLE_LIMIT : RECORD_TABLE_LIMIT,
