@@ -115,6 +115,20 @@ static void print_spans(const struct kymo_summary *summary, struct kymo_sheet *s
     print_more(sheet, summary->spans.count, "span names");
 }
 
+static void print_unnamed(const struct kymo_summary *summary, struct kymo_sheet *sheet)
+{
+    uint64_t unnamed = 0;
+    KYMO_ARRAY_FOREACH(entry, &summary->cpu_profile.entries) {
+        const struct kymo_trace_frame *frame =
+            entry->stack ? kymo_stack_frame(&summary->trace, entry->stack) : NULL;
+        unnamed += frame && !frame->named && frame->build_id ? entry->count : 0;
+    }
+    if (unnamed > summary->cpu_profile.count / 4)
+        kymo_sheet_row(sheet,
+                       "  %s of the samples are in stripped code; --symbols DIR can name it.",
+                       kymo_share_format(unnamed, summary->cpu_profile.count).text);
+}
+
 static void print_functions(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     const struct kymo_trace *trace = &summary->trace;
@@ -134,6 +148,7 @@ static void print_functions(const struct kymo_summary *summary, struct kymo_shee
         kymo_stack_describe_running(trace, heaviest->stack, 2, &sheet->line);
         kymo_sheet_row(sheet, ", in %s", kymo_trace_text(trace, heaviest->thread->process->name));
     }
+    print_unnamed(summary, sheet);
 }
 
 static void print_waits(const struct kymo_summary *summary, struct kymo_sheet *sheet)

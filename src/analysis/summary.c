@@ -180,13 +180,16 @@ static int by_longest(const void *left, const void *right)
 static bool list_sleeps(struct kymo_collector *collector)
 {
     struct kymo_summary *summary = collector->summary;
-    bool ok = true;
-    KYMO_ARRAY_FOREACH(tally, &collector->threads) {
-        const struct kymo_trace_thread *sleeper = tally->sleeps.thread;
-        if (sleeper && (summary->selection.threads ||
-                        summary->processes.items[sleeper->process->index].is_target))
+    bool ok = true, has_target = false;
+    KYMO_ARRAY_FOREACH(row, &summary->processes)
+        has_target |= row->is_target;
+    KYMO_ARRAY_FOREACH(thread, &summary->trace.threads) {
+        const struct kymo_thread_tally *tally = &collector->threads.items[(*thread)->index];
+        bool is_target = summary->selection.threads ||
+                         summary->processes.items[(*thread)->process->index].is_target;
+        if (tally->sleeps.thread && is_target)
             ok = ok && KYMO_ARRAY_PUSH(&summary->waits, tally->sleeps);
-        if (tally->uninterruptible.thread)
+        if (tally->uninterruptible.thread && (is_target || !has_target))
             ok = ok && KYMO_ARRAY_PUSH(&summary->waits, tally->uninterruptible);
     }
     return ok;

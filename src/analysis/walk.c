@@ -18,6 +18,7 @@ struct thread_state {
     uint64_t since_ns;
     enum kymo_state state;
     uint32_t cpu;
+    uint64_t reclaim_end_ns; /* of the latest */
 };
 
 struct walk {
@@ -79,6 +80,18 @@ static inline enum kymo_slice_kind kind_of(const struct walk *walk, kymo_string_
                                        : KYMO_SLICE_SPAN;
 }
 
+/* A trace may hold one stall twice: as a slice, and as the kernel's own pair of events. */
+static struct kymo_error *visit_reclaim(struct walk *walk, const struct kymo_slice *slice)
+{
+    if (slice->track->thread && !slice->depth) {
+        struct thread_state *state = KYMO_ARRAY_SLOT(&walk->threads, slice->track->thread->index);
+        if (!state || slice->begin_ns < state->reclaim_end_ns)
+            return kymo_error_unless(state);
+        state->reclaim_end_ns = slice->end_ns;
+    }
+    return walk->visitor.slice(walk->context, slice);
+}
+
 static inline struct kymo_error *close_slice(struct walk *walk, struct kymo_trace_track *track,
                                              uint64_t end_ns, bool finished)
 {
@@ -108,6 +121,8 @@ static inline struct kymo_error *close_slice(struct walk *walk, struct kymo_trac
     if (arguments_size)
         slice.arguments =
             kymo_cursor_over(state->arguments.data + open->arguments_start, arguments_size);
+    if (slice.kind == KYMO_SLICE_RECLAIM)
+        return visit_reclaim(walk, &slice);
     if (slice.kind == KYMO_SLICE_WAIT)
         describe_wait(walk, &slice);
     return walk->visitor.slice(walk->context, &slice);
@@ -171,10 +186,10 @@ static inline enum kymo_state state_of(const struct walk *walk,
 
 static inline enum kymo_state state_after_switch(uint32_t bits)
 {
-    return !(bits & KYMO_TASK_NOT_RUNNABLE)   ? KYMO_STATE_RUNNABLE
-           : bits & KYMO_TASK_DEAD            ? KYMO_STATE_UNKNOWN
-           : bits & KYMO_TASK_UNINTERRUPTIBLE ? KYMO_STATE_UNINTERRUPTIBLE
-                                              : KYMO_STATE_SLEEPING;
+    return bits & (KYMO_TASK_DEAD | KYMO_TASK_UNSEEN) ? KYMO_STATE_UNKNOWN
+           : !(bits & KYMO_TASK_NOT_RUNNABLE)         ? KYMO_STATE_RUNNABLE
+           : bits & KYMO_TASK_UNINTERRUPTIBLE         ? KYMO_STATE_UNINTERRUPTIBLE
+                                                      : KYMO_STATE_SLEEPING;
 }
 
 /* Switches were lost, so what the thread has done since its last one is not known. */
@@ -194,7 +209,8 @@ static inline void infer_first_stretch(struct walk *walk, const struct kymo_trac
     struct thread_state *first =
         thread && !thread->born ? KYMO_ARRAY_SLOT(&walk->threads, thread->index) : NULL;
     if (first && !first->since_ns)
-        *first = (struct thread_state){ walk->scheduling_from_ns, state, event->cpu };
+        *first = (struct thread_state){ walk->scheduling_from_ns, state, event->cpu,
+                                        first->reclaim_end_ns };
 }
 
 static struct kymo_error *on_switch(struct walk *walk, const struct kymo_trace_event *event)
@@ -330,7 +346,7 @@ static struct kymo_error *finish(struct walk *walk)
     for (size_t i = 0; i < walk->tracks.count; i++)
         while (!err && walk->tracks.items[i].open.count)
             err = close_slice(walk, trace->tracks.items[i], trace->end_ns, false);
-    for (size_t i = 0; !err && i < walk->threads.count; i++) {
+    for (size_t i = 0; !err && walk->visitor.stretch && i < walk->threads.count; i++) {
         struct kymo_stretch ended = { .thread = trace->threads.items[i], .end_ns = trace->end_ns };
         err = change_state(walk, &ended, KYMO_STATE_UNKNOWN);
     }

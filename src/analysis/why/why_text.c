@@ -76,6 +76,13 @@ static void describe_subject(const struct kymo_why *why, const struct kymo_subje
     kymo_buffer_printf(out, ", from %s", kymo_moment_format(trace, period.begin_ns).text);
 }
 
+/* Whether the main cause is one of many, such as one function of a flat profile. */
+static bool is_spread(const struct kymo_account *account)
+{
+    const struct kymo_cause *cause = &account->causes.items[0];
+    return cause->part <= KYMO_PART_RUNNABLE && cause->ns < account->parts_ns[cause->part] / 4 * 3;
+}
+
 /* The main cause, and the main cause of that, to the end of the chain. */
 static void print_answer(const struct kymo_trace *trace, const struct kymo_account *first,
                          struct kymo_sheet *sheet)
@@ -84,14 +91,19 @@ static void print_answer(const struct kymo_trace *trace, const struct kymo_accou
     for (const struct kymo_account *account = first; account && account->causes.count;
          account = account->causes.items[0].chain) {
         const struct kymo_cause *cause = &account->causes.items[0];
+        uint64_t ns = is_spread(account) ? account->parts_ns[cause->part] : cause->ns;
         if (account == first) {
-            kymo_buffer_printf(line, "Main cause: for %s (%s) it was ", KYMO_DURATION(cause->ns),
-                               kymo_share_format(cause->ns, first->total_ns).text);
+            kymo_buffer_printf(line, "Main cause: for %s (%s) it was ", KYMO_DURATION(ns),
+                               kymo_share_format(ns, first->total_ns).text);
         } else {
-            kymo_buffer_printf(line, "  For %s of that, ", KYMO_DURATION(cause->ns));
+            kymo_buffer_printf(line, "  For %s of that, ", KYMO_DURATION(ns));
             kymo_thread_label(trace, account->thread, line);
             kymo_buffer_printf(line, " was ");
         }
+        if (is_spread(account))
+            kymo_buffer_printf(line, "%s; the largest piece is %s ",
+                               cause->part == KYMO_PART_RUNNING ? "running" : "runnable",
+                               KYMO_DURATION(cause->ns));
         kymo_cause_describe(trace, cause, line);
         if (account->span)
             kymo_buffer_printf(line, " (in span \"%s\")", kymo_trace_text(trace, account->span));
@@ -135,9 +147,17 @@ static void print_cause(const struct kymo_trace *trace, const struct kymo_cause 
         return;
     print_waker(trace, cause, depth + 1, sheet);
     size_t shown = 0;
-    KYMO_ARRAY_FOREACH(inner, &cause->chain->causes)
-        if (inner->ns >= least_ns && shown++ < CHAIN_ROWS)
+    uint64_t rest_ns = cause->chain->total_ns;
+    KYMO_ARRAY_FOREACH(inner, &cause->chain->causes) {
+        if (inner->ns >= least_ns && shown++ < CHAIN_ROWS) {
             print_cause(trace, inner, depth + 1, least_ns, sheet);
+            rest_ns -= inner->ns;
+        }
+    }
+    if (rest_ns > least_ns) {
+        start_row(sheet, KYMO_DURATION(rest_ns), "", depth + 1);
+        kymo_sheet_row(sheet, "in smaller pieces");
+    }
 }
 
 static void print_part(const struct kymo_why *why, const struct kymo_account *account,
@@ -165,7 +185,7 @@ static void print_part(const struct kymo_why *why, const struct kymo_account *ac
     }
     if (shown && rest) {
         start_row(sheet, KYMO_DURATION(rest_ns), "", 1);
-        kymo_sheet_row(sheet, "%s more", KYMO_NUMBER(rest));
+        kymo_sheet_row(sheet, "in %s smaller piece%s", KYMO_NUMBER(rest), rest > 1 ? "s" : "");
     }
 }
 

@@ -23,7 +23,7 @@ enum kymo_queued_kind {
     KYMO_QUEUED_END,       /* */
     KYMO_QUEUED_INSTANT,   /* name, category, stack */
     KYMO_QUEUED_COUNTER,   /* the bits of a double, with the bytes reversed */
-    KYMO_QUEUED_DESCRIBE,  /* name */
+    KYMO_QUEUED_DESCRIBE,  /* name, whether the packet had a time */
     KYMO_QUEUED_EARLY_END, /* an end that was written with its begin */
     /* Of a CPU. */
     KYMO_QUEUED_SWITCH,     /* next tid, its name, state, and if known: previous tid + 1, name */
@@ -96,6 +96,7 @@ struct kymo_decoder {
     struct kymo_stream tasks, gauges;
     uint64_t latest_ns, ftrace_from_ns;
     bool keeps_early_ftrace;
+    bool is_kymos; /* a watermark has been seen */
     kymo_string_id recorder_category, waker_callstack;
 
     /* In time order. */
@@ -149,7 +150,7 @@ static inline uint32_t kymo_sequence_lookup(const struct kymo_sequence *sequence
 
 /* track_event.c */
 struct kymo_decoded_track *kymo_decoder_track(struct kymo_decoder *decoder, uint64_t uuid);
-void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns,
+void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns, bool has_time,
                             struct kymo_cursor bytes);
 void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
                              uint64_t time_ns, struct kymo_cursor bytes);

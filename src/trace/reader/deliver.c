@@ -77,7 +77,7 @@ static void deliver_switch(struct kymo_decoder *decoder, struct kymo_decoded_cpu
     cpu->switched = true;
     cpu->current = event->thread;
     touch(event->other, event->time_ns);
-    if (event->other && (event->state & KYMO_TASK_DEAD))
+    if (event->other && (event->state & KYMO_TASK_DEAD) && !(event->state & KYMO_TASK_UNSEEN))
         event->other->ended = true;
     if (is_usable)
         emit(decoder, event);
@@ -198,6 +198,19 @@ static void deliver_cpu_event(struct kymo_decoder *decoder, struct kymo_decoded_
         deliver_rss(decoder, record->fields, event);
 }
 
+/* kymo stamps a thread's descriptor with the thread's start. */
+static void note_descriptor(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+                            const struct kymo_queued *record)
+{
+    const struct kymo_trace *trace = decoder->trace;
+    kymo_decoder_name_task(decoder, track, (kymo_string_id)record->fields[0]);
+    if (decoder->is_kymos && record->fields[1] && track->shown.thread && trace->events &&
+        record->time_ns > trace->start_ns) {
+        track->shown.thread->born = true;
+        touch(track->shown.thread, record->time_ns);
+    }
+}
+
 static void note_process(struct kymo_decoder *decoder, const uint64_t *fields)
 {
     pid_t pid = (pid_t)fields[0];
@@ -230,8 +243,8 @@ static inline void deliver(struct kymo_decoder *decoder, struct kymo_stream *str
         deliver_track_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, events),
                             record, &event);
     } else if (record->kind == KYMO_QUEUED_DESCRIBE) {
-        kymo_decoder_name_task(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, aside),
-                               (kymo_string_id)fields[0]);
+        note_descriptor(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, aside),
+                        record);
     } else if (record->kind == KYMO_QUEUED_EARLY_END) {
         event.kind = KYMO_READ_END;
         deliver_track_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, aside),

@@ -226,6 +226,7 @@ static void decode_event(struct kymo_decoder *decoder, struct kymo_decoded_cpu *
 /* Four columns of compact scheduling. Only the last may be empty. */
 struct columns {
     struct kymo_cursor times, tids, comms, extras;
+    uint64_t first_extra; /* bits to add to the first row */
 };
 
 static void decode_columns(struct kymo_decoder *decoder, struct kymo_stream *stream,
@@ -235,7 +236,8 @@ static void decode_columns(struct kymo_decoder *decoder, struct kymo_stream *str
     while (kymo_cursor_left(&columns.times)) {
         time_ns += kymo_cursor_varint(&columns.times);
         uint64_t tid = kymo_cursor_varint(&columns.tids), comm = kymo_cursor_varint(&columns.comms);
-        uint64_t extra = kymo_cursor_varint(&columns.extras);
+        uint64_t extra = kymo_cursor_varint(&columns.extras) | columns.first_extra;
+        columns.first_extra = 0;
         if (columns.times.failed || columns.tids.failed || comm >= decoder->comms.count)
             decoder->trace->skipped_events++;
         else if (!is_too_early(decoder, time_ns))
@@ -246,7 +248,7 @@ static void decode_columns(struct kymo_decoder *decoder, struct kymo_stream *str
 }
 
 static void decode_compact(struct kymo_decoder *decoder, struct kymo_decoded_cpu *cpu,
-                           struct kymo_cursor bytes)
+                           bool follows_loss, struct kymo_cursor bytes)
 {
     struct kymo_cursor at[PB_COMPACT_WAKING_FLAGS + 1] = { 0 };
     decoder->comms.count = 0;
@@ -260,10 +262,11 @@ static void decode_compact(struct kymo_decoder *decoder, struct kymo_decoded_cpu
     decode_columns(
         decoder, &cpu->switches.stream, KYMO_QUEUED_SWITCH,
         (struct columns){ at[PB_COMPACT_SWITCH_TIMESTAMP], at[PB_COMPACT_SWITCH_NEXT_PID],
-                          at[PB_COMPACT_SWITCH_NEXT_COMM], at[PB_COMPACT_SWITCH_PREV_STATE] });
+                          at[PB_COMPACT_SWITCH_NEXT_COMM], at[PB_COMPACT_SWITCH_PREV_STATE],
+                          follows_loss ? KYMO_TASK_UNSEEN : 0 });
     decode_columns(decoder, &cpu->wakings.stream, KYMO_QUEUED_WAKING,
                    (struct columns){ at[PB_COMPACT_WAKING_TIMESTAMP], at[PB_COMPACT_WAKING_PID],
-                                     at[PB_COMPACT_WAKING_COMM], at[PB_COMPACT_WAKING_FLAGS] });
+                                     at[PB_COMPACT_WAKING_COMM], at[PB_COMPACT_WAKING_FLAGS], 0 });
 }
 
 void kymo_decode_ftrace(struct kymo_decoder *decoder, struct kymo_cursor bytes)
@@ -274,8 +277,9 @@ void kymo_decode_ftrace(struct kymo_decoder *decoder, struct kymo_cursor bytes)
         decoder->trace->unknown_packets++;
         return;
     }
-    decoder->trace->gaps += bundle.at[PB_BUNDLE_LOST_EVENTS].value != 0;
-    decode_compact(decoder, cpu, bundle.at[PB_BUNDLE_COMPACT_SCHED].bytes);
+    bool follows_loss = bundle.at[PB_BUNDLE_LOST_EVENTS].value;
+    decoder->trace->gaps += follows_loss;
+    decode_compact(decoder, cpu, follows_loss, bundle.at[PB_BUNDLE_COMPACT_SCHED].bytes);
     KYMO_WIRE_FOREACH(field, &bytes)
         if (field.number == PB_BUNDLE_EVENT)
             decode_event(decoder, cpu, field.bytes);

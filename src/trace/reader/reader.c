@@ -116,9 +116,11 @@ static inline bool update_sequence(struct kymo_decoder *decoder, struct kymo_seq
 }
 
 /* False for a kind of packet that the reader does not know. */
-static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence, uint64_t time_ns,
-                           const struct kymo_wire_field *payload)
+static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence,
+                           const struct packet *packet)
 {
+    const struct kymo_wire_field *payload = &packet->payload;
+    uint64_t time_ns = packet->time;
     struct kymo_decoder *decoder = &reader->decoder;
     struct kymo_cursor bytes = payload->bytes;
     switch (payload->number) {
@@ -129,7 +131,7 @@ static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence
         kymo_decode_sample(decoder, sequence, time_ns, bytes);
         return true;
     case PB_PACKET_TRACK_DESCRIPTOR:
-        kymo_decode_descriptor(decoder, time_ns, bytes);
+        kymo_decode_descriptor(decoder, time_ns, packet->has_time, bytes);
         return true;
     case PB_PACKET_PROCESS_TREE:
         kymo_decode_process_tree(decoder, time_ns, bytes);
@@ -147,6 +149,7 @@ static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence
         kymo_decode_trigger(decoder, time_ns, bytes);
         return true;
     case PB_PACKET_KYMO_WATERMARK:
+        decoder->is_kymos = true;
         /* Events at the watermark itself may still come. */
         if (payload->value)
             deliver_until(reader, KYMO_MIN(payload->value - 1, TIME_LIMIT_NS));
@@ -206,7 +209,7 @@ static inline void decode_packet(struct reader *reader, struct kymo_cursor bytes
     decoder->latest_ns = KYMO_MAX(decoder->latest_ns, packet.time);
     if (kind == PB_PACKET_TRACK_EVENT)
         kymo_decode_track_event(decoder, sequence, packet.time, packet.payload.bytes);
-    else if (!decode_payload(reader, sequence, packet.time, &packet.payload))
+    else if (!decode_payload(reader, sequence, &packet))
         decoder->trace->unknown_packets++;
     reader->known_packets += kind != 0;
 }

@@ -25,6 +25,7 @@ enum {
     KYMO_TASK_UNINTERRUPTIBLE = 0x02,
     KYMO_TASK_DEAD = 0x30,
     KYMO_TASK_NOT_RUNNABLE = 0xff,
+    KYMO_TASK_UNSEEN = 0x10000, /* the reader's own: events were lost, so the state is not known */
 };
 
 struct kymo_trace_event {

@@ -95,7 +95,7 @@ struct kymo_trace_thread *kymo_decoder_fork(struct kymo_decoder *decoder,
 {
     /* The process tree may have named the thread before the kernel's event. */
     struct kymo_trace_thread *thread = kymo_decoder_thread(decoder, 0, tid, 0);
-    if (thread && thread->first_ns)
+    if (thread && thread->first_ns && (!thread->born || thread->last_ns > thread->first_ns))
         thread = new_thread(decoder, tid);
     if (!thread)
         return NULL;

@@ -15,7 +15,7 @@ struct kymo_decoded_track *kymo_decoder_track(struct kymo_decoder *decoder, uint
     return track;
 }
 
-void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns,
+void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns, bool has_time,
                             struct kymo_cursor bytes)
 {
     struct kymo_wire_message fields = kymo_wire_parse(bytes);
@@ -42,7 +42,7 @@ void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns,
     track->tid = is_thread ? (pid_t)task.at[PB_TRACK_THREAD_TID].value : 0;
     name = kymo_decoder_intern(
         decoder, task.at[is_thread ? PB_TRACK_THREAD_NAME : PB_TRACK_PROCESS_NAME].bytes);
-    KYMO_DECODER_PUSH(decoder, &track->aside, time_ns, KYMO_QUEUED_DESCRIBE, name);
+    KYMO_DECODER_PUSH(decoder, &track->aside, time_ns, KYMO_QUEUED_DESCRIBE, name, has_time);
 }
 
 /* False for a kind of value that has no flat form: a dictionary or an array. */
