@@ -16,6 +16,9 @@ struct json_object *kymo_summary_json(const struct kymo_summary *summary, size_t
 struct json_object *kymo_heading_json(const struct kymo_summary *summary);
 void kymo_memory_json(const struct kymo_summary *summary, size_t rows, struct json_object *into);
 
+/* Appends a report and a newline, with every control character escaped, and releases it. */
+void kymo_json_finish(struct json_object *report, struct kymo_buffer *out);
+
 /* Parts of JSON reports. A stack is an array of names, innermost first. */
 struct json_object *kymo_json_add_array(struct json_object *object, const char *key);
 struct json_object *kymo_json_add_row(struct json_object *array);

@@ -18,6 +18,7 @@ struct thread_state {
     uint64_t since_ns;
     enum kymo_state state;
     uint32_t cpu;
+    bool was_preempted;
     uint64_t reclaim_end_ns; /* of the latest */
 };
 
@@ -47,9 +48,13 @@ static inline bool has_track(const struct walk *walk, const struct kymo_trace_tr
     return is_counter || !walk->selection->processes;
 }
 
+/* A stack comes as an id, or else as text. */
 static kymo_stack_id stack_argument(struct walk *walk, struct kymo_cursor arguments,
-                                    const char *name)
+                                    const char *id_name, const char *name)
 {
+    uint64_t id = (uint64_t)kymo_arguments_number(walk->trace, arguments, id_name);
+    if (id && id < walk->trace->stacks.count)
+        return (kymo_stack_id)id;
     kymo_string_id text = kymo_arguments_text(walk->trace, arguments, name);
     kymo_stack_id stack = (kymo_stack_id)kymo_map_get_number(&walk->parsed_stacks, text);
     if (!stack) {
@@ -62,14 +67,9 @@ static kymo_stack_id stack_argument(struct walk *walk, struct kymo_cursor argume
 
 static void describe_wait(struct walk *walk, struct kymo_slice *wait)
 {
-    const struct kymo_trace *trace = walk->trace;
-    wait->waker_tid = (pid_t)kymo_arguments_number(trace, wait->arguments, "waker_tid");
-    wait->waker_stack =
-        (kymo_stack_id)kymo_arguments_number(trace, wait->arguments, "waker_callstack");
-    if (!wait->waker_stack || wait->waker_stack >= trace->stacks.count)
-        wait->waker_stack = stack_argument(walk, wait->arguments, "waker_stack");
-    if (!wait->stack)
-        wait->stack = stack_argument(walk, wait->arguments, "stack");
+    wait->waker_tid = (pid_t)kymo_arguments_number(walk->trace, wait->arguments, "waker_tid");
+    wait->waker_stack = stack_argument(walk, wait->arguments, "waker_callstack", "waker_stack");
+    wait->stack = stack_argument(walk, wait->arguments, "callstack", "stack");
 }
 
 static inline enum kymo_slice_kind kind_of(const struct walk *walk, kymo_string_id category)
@@ -168,6 +168,7 @@ static inline struct kymo_error *change_state(struct walk *walk, struct kymo_str
     }
     state->since_ns = now_ns;
     state->state = next;
+    state->was_preempted = false;
 
     if (!ended->state || now_ns < selection->from_ns || since_ns > selection->to_ns ||
         !kymo_selection_has_thread(selection, ended->thread))
@@ -209,7 +210,7 @@ static inline void infer_first_stretch(struct walk *walk, const struct kymo_trac
     struct thread_state *first =
         thread && !thread->born ? KYMO_ARRAY_SLOT(&walk->threads, thread->index) : NULL;
     if (first && !first->since_ns)
-        *first = (struct thread_state){ walk->scheduling_from_ns, state, event->cpu,
+        *first = (struct thread_state){ walk->scheduling_from_ns, state, event->cpu, false,
                                         first->reclaim_end_ns };
 }
 
@@ -234,6 +235,8 @@ static struct kymo_error *on_switch(struct walk *walk, const struct kymo_trace_e
         if (KYMO_UNLIKELY(state_of(walk, event->other) != KYMO_STATE_RUNNING))
             forget_state(walk, event->other);
         err = change_state(walk, &ended, state_after_switch(event->state));
+        if (!err)
+            walk->threads.items[event->other->index].was_preempted = event->state != 0;
     }
     if (err || !event->thread)
         return err;
@@ -247,7 +250,10 @@ static struct kymo_error *on_waking(struct walk *walk, const struct kymo_trace_e
 {
     infer_first_stretch(walk, event->thread, event, KYMO_STATE_SLEEPING);
     enum kymo_state state = state_of(walk, event->thread);
-    if (state == KYMO_STATE_RUNNING || state == KYMO_STATE_RUNNABLE)
+    /* One that was preempted on its way to sleep is woken too, which starts a stretch in Perfetto.
+     */
+    if (state == KYMO_STATE_RUNNING ||
+        (state == KYMO_STATE_RUNNABLE && !walk->threads.items[event->thread->index].was_preempted))
         return NULL;
     struct kymo_stretch ended = { .thread = event->thread,
                                   .end_ns = event->time_ns,

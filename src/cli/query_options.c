@@ -6,6 +6,8 @@
 #include "image/binary.h"
 
 #define PROGRESS_AFTER_NS (300 * KYMO_MILLISECOND)
+/* That is some megabytes, or some million events. */
+#define PROGRESS_AFTER_STEPS 128
 #define PROGRESS_EVERY_NS (100 * KYMO_MILLISECOND)
 
 static struct kymo_strings processes, symbol_folders;
@@ -58,6 +60,8 @@ static void show_progress(void *context, double share)
 {
     struct kymo_cli_query *query = context;
     uint64_t now_ns = kymo_clock_now();
+    if (++query->steps == PROGRESS_AFTER_STEPS)
+        query->next_progress_ns = now_ns;
     if (share >= 1 && query->shows_progress) {
         fputs("\r\033[K", stderr);
         query->shows_progress = false;

@@ -14,7 +14,7 @@ struct kymo_cli_query {
     struct kymo_image_cache *images;
     struct kymo_intern build_ids;
     KYMO_ARRAY(struct kymo_binary *) binaries; /* by build id; NULL for one that was not found */
-    uint64_t next_progress_ns;
+    uint64_t next_progress_ns, steps;
     bool shows_progress;
 };
 

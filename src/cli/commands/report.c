@@ -36,18 +36,6 @@ static size_t terminal_width(void)
     return KYMO_MAX(size.ws_col, NARROWEST);
 }
 
-static struct kymo_error *print_json(struct json_object *report)
-{
-    const char *text = report ? json_object_to_json_string_ext(
-                                    report, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED |
-                                                JSON_C_TO_STRING_NOSLASHESCAPE)
-                              : NULL;
-    if (text)
-        puts(text);
-    json_object_put(report);
-    return kymo_error_unless(text);
-}
-
 static size_t json_rows(void)
 {
     return top ? top : SIZE_MAX;
@@ -63,8 +51,9 @@ static struct kymo_error *explain(const struct kymo_query *query,
     if (err)
         return err;
     if (as_json)
-        return print_json(kymo_why_json(&why, json_rows()));
-    kymo_why_print(&why, sheet);
+        kymo_json_finish(kymo_why_json(&why, json_rows()), &sheet->text);
+    else
+        kymo_why_print(&why, sheet);
     return NULL;
 }
 
@@ -79,11 +68,11 @@ static struct kymo_error *compare(struct kymo_query query, const struct kymo_sum
         err = kymo_compare(&before, after, &comparison);
     if (err)
         return err;
+    sheet->rows = top ? top : COMPARED_ROWS; /* it has twice as many tables */
     if (as_json)
-        return print_json(kymo_comparison_json(&comparison, json_rows()));
-    /* It has twice as many tables. */
-    sheet->rows = top ? top : COMPARED_ROWS;
-    kymo_comparison_print(&comparison, sheet);
+        kymo_json_finish(kymo_comparison_json(&comparison, json_rows()), &sheet->text);
+    else
+        kymo_comparison_print(&comparison, sheet);
     return NULL;
 }
 
@@ -99,8 +88,9 @@ static struct kymo_error *report(const struct kymo_query *query, const char *spa
     if (baseline)
         return compare(*query, &summary, sheet);
     if (as_json)
-        return print_json(kymo_summary_json(&summary, json_rows()));
-    kymo_summary_print(&summary, sheet);
+        kymo_json_finish(kymo_summary_json(&summary, json_rows()), &sheet->text);
+    else
+        kymo_summary_print(&summary, sheet);
     return NULL;
 }
 

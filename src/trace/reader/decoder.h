@@ -34,7 +34,7 @@ enum kymo_queued_kind {
     KYMO_QUEUED_MARKER,     /* tid, phase letter, pid, name, value */
     KYMO_QUEUED_RSS,        /* tid, counter's name, bytes, address space, whether it is the tid's */
     /* Of nothing in particular. */
-    KYMO_QUEUED_PROCESS, /* pid, parent's pid, name, command, start */
+    KYMO_QUEUED_PROCESS, /* pid, parent's pid, name, command */
     KYMO_QUEUED_THREAD,  /* tid, name, pid */
     KYMO_QUEUED_GAUGE,   /* pid or 0, name, value */
 };
@@ -97,7 +97,7 @@ struct kymo_decoder {
     uint64_t latest_ns, ftrace_from_ns;
     bool keeps_early_ftrace;
     bool is_kymos; /* a watermark has been seen */
-    kymo_string_id recorder_category, waker_callstack;
+    kymo_string_id recorder_category, callstack, waker_callstack;
 
     /* In time order. */
     struct kymo_map processes, implied_tracks, address_spaces;
@@ -173,9 +173,6 @@ void kymo_decode_system_stats(struct kymo_decoder *decoder, uint64_t time_ns,
 /* tasks.c: what an id means now. Each returns NULL for id 0, or out of memory. */
 struct kymo_decoded_track *kymo_decoder_new_track(struct kymo_decoder *decoder);
 struct kymo_trace_process *kymo_decoder_process(struct kymo_decoder *decoder, pid_t pid);
-/* A later start than the one known means a new process, and an earlier one gives NULL. */
-struct kymo_trace_process *kymo_decoder_started_process(struct kymo_decoder *decoder, pid_t pid,
-                                                        uint64_t start_ns);
 struct kymo_trace_thread *kymo_decoder_thread(struct kymo_decoder *decoder, pid_t pid, pid_t tid,
                                               uint64_t time_ns);
 struct kymo_trace_thread *kymo_decoder_fork(struct kymo_decoder *decoder,

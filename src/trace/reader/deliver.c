@@ -214,7 +214,8 @@ static void note_descriptor(struct kymo_decoder *decoder, struct kymo_decoded_tr
 static void note_process(struct kymo_decoder *decoder, const uint64_t *fields)
 {
     pid_t pid = (pid_t)fields[0];
-    struct kymo_trace_process *process = kymo_decoder_started_process(decoder, pid, fields[4]);
+    struct kymo_trace_thread *thread = kymo_decoder_thread(decoder, pid, pid, 0);
+    struct kymo_trace_process *process = thread ? thread->process : NULL;
     if (!process)
         return;
     if (!process->parent && (pid_t)fields[1] != pid)

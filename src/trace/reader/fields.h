@@ -56,8 +56,7 @@ enum {
     RD_GENERIC_FIELD_INT = 4,
     RD_GENERIC_FIELD_UINT = 5,
 
-    /* ProcessTree, ProcessStats and SysStats */
-    RD_TREE_PROCESS_START = 7,
+    /* ProcessStats and SysStats */
     RD_STATS_PROCESS = 1,
     RD_STATS_PID = 1,
     RD_STATS_VIRTUAL_KB = 2,

@@ -218,6 +218,7 @@ static void read_all(struct reader *reader)
 {
     struct kymo_decoder *decoder = &reader->decoder;
     decoder->recorder_category = kymo_trace_intern_text(decoder->trace, KYMO_CATEGORY_RECORDER);
+    decoder->callstack = kymo_trace_intern_text(decoder->trace, "callstack");
     decoder->waker_callstack = kymo_trace_intern_text(decoder->trace, "waker_callstack");
 
     struct kymo_cursor packet;

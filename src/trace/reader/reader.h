@@ -42,8 +42,8 @@ struct kymo_trace_event {
         uint64_t period_ns; /* 0 if samples do not stand for time */
     };
     /*
-     * Valid during the call. Flows are arguments named "flow" and "terminating_flow", and an
-     * argument named "waker_callstack" holds a stack's id.
+     * Valid during the call. Flows are arguments named "flow" and "terminating_flow", and those
+     * named "callstack" and "waker_callstack" hold a stack's id.
      */
     struct kymo_cursor arguments;
 };

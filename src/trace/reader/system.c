@@ -23,7 +23,7 @@ void kymo_decode_sample(struct kymo_decoder *decoder, struct kymo_sequence *sequ
 static void decode_process(struct kymo_decoder *decoder, uint64_t time_ns, struct kymo_cursor bytes)
 {
     struct kymo_buffer *command = &decoder->scratch;
-    uint64_t pid = 0, parent = 0, start_ns = 0;
+    uint64_t pid = 0, parent = 0;
     size_t first_word = 0;
     command->size = 0;
     KYMO_WIRE_FOREACH(field, &bytes) {
@@ -31,8 +31,6 @@ static void decode_process(struct kymo_decoder *decoder, uint64_t time_ns, struc
             pid = field.value;
         if (field.number == PB_TREE_PROCESS_PPID)
             parent = field.value;
-        if (field.number == RD_TREE_PROCESS_START)
-            start_ns = field.value;
         if (field.number != PB_TREE_PROCESS_CMDLINE)
             continue;
         kymo_buffer_append(command, " ", command->size != 0);
@@ -41,8 +39,9 @@ static void decode_process(struct kymo_decoder *decoder, uint64_t time_ns, struc
     }
     kymo_string_id name = kymo_trace_intern(decoder->trace, command->data, first_word);
     kymo_string_id whole = kymo_trace_intern(decoder->trace, command->data, command->size);
-    KYMO_DECODER_PUSH(decoder, &decoder->tasks, time_ns, KYMO_QUEUED_PROCESS, pid, parent, name,
-                      whole, start_ns);
+    /* Just after any descriptor of the same time, which may tell that the pid was reused. */
+    KYMO_DECODER_PUSH(decoder, &decoder->tasks, time_ns + 1, KYMO_QUEUED_PROCESS, pid, parent, name,
+                      whole);
 }
 
 void kymo_decode_process_tree(struct kymo_decoder *decoder, uint64_t time_ns,

@@ -168,20 +168,6 @@ void kymo_decoder_name_task(struct kymo_decoder *decoder, struct kymo_decoded_tr
         process->name = name;
 }
 
-struct kymo_trace_process *kymo_decoder_started_process(struct kymo_decoder *decoder, pid_t pid,
-                                                        uint64_t start_ns)
-{
-    struct kymo_trace_thread *thread = kymo_decoder_thread(decoder, pid, pid, 0);
-    uint64_t known_ns = thread && thread->process ? thread->process->start_ns : 0;
-    if (start_ns && start_ns < known_ns)
-        return NULL;
-    if (known_ns && start_ns > known_ns && new_thread(decoder, pid))
-        thread = kymo_decoder_thread(decoder, pid, pid, 0);
-    if (thread && thread->process && start_ns)
-        thread->process->start_ns = start_ns;
-    return thread ? thread->process : NULL;
-}
-
 struct kymo_trace_track *kymo_decoder_implied_track(struct kymo_decoder *decoder,
                                                     const struct kymo_trace_track *like,
                                                     uint64_t number)

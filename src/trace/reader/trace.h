@@ -26,7 +26,6 @@ struct kymo_trace_process {
     kymo_string_id command;                /* with its arguments, where the trace has them */
     struct kymo_trace_process *parent;     /* or NULL */
     struct kymo_trace_thread *main_thread; /* or NULL */
-    uint64_t start_ns;                     /* or 0 */
     uint64_t track_uuid;
 };
 

@@ -86,7 +86,7 @@ static void decode_annotation(struct kymo_decoder *decoder, const struct kymo_se
         else
             has_value |= decode_value(sequence, &field, &argument);
     }
-    if (argument.name == decoder->waker_callstack)
+    if (argument.name == decoder->callstack || argument.name == decoder->waker_callstack)
         argument.bits = kymo_sequence_lookup(sequence, PB_INTERNED_CALLSTACK, argument.bits);
     if (has_value)
         kymo_arguments_append(&decoder->scratch, &argument);
