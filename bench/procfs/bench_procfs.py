@@ -66,8 +66,8 @@ def bench_idle() -> Iterator[Row]:
 
 def bench_churn() -> Iterator[Row]:
     """The recorder's growth between the first 5,000 short threads and all 50,000."""
-    command = [program("kymo"), "record", "-o", "trace", "--sources", "procs", "--",
-               program("procs-load"), "churn", "50000"]
+    command = [str(program("kymo")), "record", "-o", "trace", "--sources", "procs", "--",
+               str(program("procs-load")), "churn", "50000"]
     sizes = []
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
                           stderr=subprocess.DEVNULL, text=True) as kymo:

@@ -89,7 +89,8 @@ struct kymo_catalog {
     const struct kymo_target *target;
     pthread_mutex_t lock;
     struct kymo_map tasks; /* by id, the latest holder */
-    uint64_t last_uuid, version, written_version, prunes;
+    uint64_t last_uuid, version, written_version;
+    uint64_t prunes, pruned_ns;
     char *cgroup; /* the target, as /proc/PID/cgroup spells it */
     size_t added; /* tasks, since the last prune or the last request for one */
     bool root_seen;

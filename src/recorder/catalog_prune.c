@@ -10,6 +10,9 @@
 #define CHURN_THREADS 512
 /* A horizon this near means that outputs stream, and that no later one will need the past. */
 #define STREAMING_NS (3 * KYMO_SECOND)
+/* With a far horizon little is gained by haste, and there is more to go through. */
+#define UNHURRIED_NS (2 * KYMO_SECOND)
+#define UNHURRIED_TASKS 4096
 /* Tasks are asked whether they live at every prune while young, and this often later on. */
 #define ASK_EVERY_PRUNES 32
 #define YOUNG_NS (2 * KYMO_SECOND)
@@ -186,6 +189,11 @@ void kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns)
     struct pruning pruning = { .catalog = catalog,
                                .horizon_ns = horizon_ns,
                                .now_ns = kymo_clock_now() };
+    bool streaming = horizon_ns + STREAMING_NS > pruning.now_ns;
+    if (!streaming && pruning.now_ns < catalog->pruned_ns + UNHURRIED_NS &&
+        catalog->added < UNHURRIED_TASKS)
+        return;
+    catalog->pruned_ns = pruning.now_ns;
     catalog->prunes++;
     catalog->added = 0;
     size_t exited = 0;
@@ -195,8 +203,7 @@ void kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns)
             exited += task->end_ns != STILL_ALIVE;
         }
     enforce_shares(&pruning);
-    pruning.drop_written =
-        pruning.exited_threads > CHURN_THREADS && horizon_ns + STREAMING_NS > pruning.now_ns;
+    pruning.drop_written = pruning.exited_threads > CHURN_THREADS && streaming;
 
     if (exited) {
         pthread_mutex_lock(&catalog->lock);

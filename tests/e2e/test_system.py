@@ -39,8 +39,8 @@ def test_a_processs_memory_agrees_with_its_status(sources):
     # The kernel sums its per-CPU counts lazily.
     assert abs(counters["mem.rss"] - field(status, "VmRSS:") * 1024) < MIB
     assert 47 * MIB < counters["mem.rss.anon"] < 50 * MIB
-    assert trace.column("""select distinct pid from process_counter_track t join process using (upid)
-                           where t.name = 'mem.virt'""") == [load.pid]
+    assert trace.column("""select distinct pid from process_counter_track t
+                           join process using (upid) where t.name = 'mem.virt'""") == [load.pid]
 
 
 def test_the_machines_counters_lie_between_two_readings():
@@ -94,14 +94,14 @@ def states(result):
 def test_doctor_finds_the_default_sources_working_for_root():
     need_root()
     sources = states(kymo("doctor", "--json"))
-    for name in ("procs", "spans", "sched", "stacks", "system"):
+    for name in ("procs", "sched", "stacks", "system"):
         assert sources[name]["state"] == "works", sources[name]
     assert re.search(r"^  procs +works ", kymo("doctor").stdout, re.M)
 
 
 def test_doctor_agrees_with_record_without_root(nobody):
     sources = states(nobody.kymo("doctor", "--json"))
-    for name in ("procs", "spans", "sched", "stacks", "waits", "system"):
+    for name in ("procs", "sched", "stacks", "system"):
         problem = sources[name].get("problem")
         result = nobody.kymo("record", "-o", "t", "--sources", name, "--", "true",
                              status=125 if problem else 0)

@@ -1,41 +1,31 @@
 #include "sources/procfs/connector.h"
 
-#include <arpa/inet.h>
 #include <limits.h>
-#include <linux/cn_proc.h>
-#include <linux/connector.h>
-#include <linux/filter.h>
-#include <linux/netlink.h>
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include "base/cgroup.h"
 #include "base/clock.h"
-#include "base/kernel_clock.h"
 #include "base/map.h"
 #include "base/units.h"
 #include "recorder/catalog.h"
 #include "recorder/thread.h"
 
-#define SOCKET_BYTES (4 * KYMO_MIB)
 #define LAST_REPORT_NS (100 * KYMO_MILLISECOND)
-#define BATCH 32
+/* A flight recorder whose target has been quiet this long takes others' events in batches. */
+#define QUIET_NS KYMO_SECOND
+#define NAP_MS 20
 #define READY_AT_EVENTS 1024
 #define EVENT_LIMIT 65536
 #define COMMANDS_LIMIT (8 * KYMO_MIB)
-
-/* Where the parts of a message are. The event is not aligned. */
-#define EVENT_AT (NLMSG_HDRLEN + sizeof(struct cn_msg))
-#define FIELD_AT(field) (EVENT_AT + offsetof(struct proc_event, field))
 
 struct kymo_connector {
     struct kymo_source *source;
     const struct kymo_target *target;
     int socket, stop, ready;
     pthread_t thread;
-    bool subscribed, running;
+    bool running;
     atomic_bool skips_threads;
     char *cgroup;
 
@@ -47,69 +37,12 @@ struct kymo_connector {
     struct kymo_map nested;                    /* the target's pids that are in a pid namespace */
     KYMO_ARRAY(struct kymo_task_event) unread; /* those for which /proc has more to tell */
     bool filtered, target_exited;
+    uint64_t active_ns; /* the target's latest event */
 };
 
 bool kymo_is_crash(int wait_status)
 {
     return WIFSIGNALED(wait_status) && kymo_signal_dumps_core(WTERMSIG(wait_status));
-}
-
-/* Has the kernel drop the forks and plain exits of threads, so that they wake nobody. */
-static void filter_threads(int socket)
-{
-    /* A fork has the child's ids where an exit has its status. Loads are big-endian. */
-    struct sock_filter code[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, FIELD_AT(what)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, htonl(PROC_EVENT_COMM), 12, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, htonl(PROC_EVENT_EXIT), 5, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, htonl(PROC_EVENT_FORK), 0, 11),
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, FIELD_AT(event_data.fork.child_pid)),
-        BPF_STMT(BPF_MISC | BPF_TAX, 0),
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, FIELD_AT(event_data.fork.child_tgid)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_X, 0, 7, 6),
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, FIELD_AT(event_data.exit.exit_code)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 0, 0, 5),
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, FIELD_AT(event_data.exit.process_pid)),
-        BPF_STMT(BPF_MISC | BPF_TAX, 0),
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, FIELD_AT(event_data.exit.process_tgid)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_X, 0, 1, 0),
-        BPF_STMT(BPF_RET | BPF_K, 0),
-        BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
-    };
-    struct sock_fprog program = { KYMO_COUNT(code), code };
-    setsockopt(socket, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof(program));
-}
-
-static bool parse(const struct proc_event *from, struct kymo_task_event *event)
-{
-    /* All but a fork open with the same two ids. */
-    *event = (struct kymo_task_event){ .pid = from->event_data.exec.process_tgid,
-                                       .tid = from->event_data.exec.process_pid };
-    switch (from->what) {
-    case PROC_EVENT_FORK:
-        *event = (struct kymo_task_event){ KYMO_TASK_FORK, from->event_data.fork.child_tgid,
-                                           from->event_data.fork.child_pid,
-                                           .parent_pid = from->event_data.fork.parent_tgid,
-                                           .parent_tid = from->event_data.fork.parent_pid };
-        return true;
-    case PROC_EVENT_EXEC:
-        event->kind = KYMO_TASK_EXEC;
-        return true;
-    case PROC_EVENT_COMM:
-        event->kind = KYMO_TASK_NAME;
-        memcpy(event->name, from->event_data.comm.comm, sizeof(event->name) - 1);
-        return true;
-    case PROC_EVENT_UID:
-        event->kind = KYMO_TASK_USER;
-        event->user = from->event_data.id.r.ruid;
-        return event->pid == event->tid;
-    case PROC_EVENT_EXIT:
-        event->kind = KYMO_TASK_EXIT;
-        event->wait_status = (int)from->event_data.exit.exit_code;
-        return true;
-    default:
-        return false;
-    }
 }
 
 static void push(struct kymo_connector *connector, struct kymo_task_event *event)
@@ -149,6 +82,8 @@ static void accept_event(struct kymo_connector *connector, struct kymo_task_even
         kymo_map_remove(&connector->nested, pid);
     }
     push(connector, event);
+    if (kymo_map_get_number(&connector->followed, pid))
+        connector->active_ns = event->time_ns;
 
     bool wanted = event->kind == KYMO_TASK_EXEC ||
                   (event->kind == KYMO_TASK_FORK && kymo_map_get_number(&connector->nested, pid));
@@ -156,37 +91,15 @@ static void accept_event(struct kymo_connector *connector, struct kymo_task_even
         (void)KYMO_ARRAY_PUSH(&connector->unread, *event);
 }
 
-/* Reads some messages. False once there are no more. */
+/* Reads some events. False once there are no more. */
 static bool receive(struct kymo_connector *connector)
 {
-    uint8_t bytes[BATCH][EVENT_AT + sizeof(struct proc_event)];
-    struct sockaddr_nl senders[BATCH];
-    struct iovec parts[BATCH];
-    struct mmsghdr messages[BATCH];
-    for (size_t i = 0; i < BATCH; i++) {
-        parts[i] = (struct iovec){ bytes[i], sizeof(bytes[i]) };
-        messages[i].msg_hdr =
-            (struct msghdr){ &senders[i], sizeof(senders[i]), &parts[i], .msg_iovlen = 1 };
-    }
-    int count = recvmmsg(connector->socket, messages, BATCH, MSG_DONTWAIT, NULL);
-    if (count < 0 && errno == ENOBUFS) {
-        connector->events.lost++;
-        return true;
-    }
-
-    uint64_t offset_ns = kymo_kernel_clock_offset_ns();
-    for (int i = 0; i < count; i++) {
-        struct proc_event raw;
-        struct kymo_task_event event;
-        if (senders[i].nl_pid != 0 || messages[i].msg_len < sizeof(bytes[i]))
-            continue;
-        memcpy(&raw, bytes[i] + EVENT_AT, sizeof(raw));
-        if (parse(&raw, &event)) {
-            event.time_ns = raw.timestamp_ns + offset_ns;
-            accept_event(connector, &event);
-        }
-    }
-    return count == BATCH;
+    struct kymo_task_batch batch;
+    kymo_task_socket_read(connector->socket, &batch);
+    connector->events.lost += batch.overflowed;
+    for (size_t i = 0; i < batch.count; i++)
+        accept_event(connector, &batch.events[i]);
+    return batch.more;
 }
 
 static bool is_in_target(const struct kymo_connector *connector, pid_t pid, bool followed)
@@ -225,7 +138,7 @@ static void mark_nested(struct kymo_connector *connector, pid_t pid)
 {
     kymo_map_put_number(&connector->nested, (uint64_t)pid, 1);
     if (connector->filtered)
-        setsockopt(connector->socket, SOL_SOCKET, SO_DETACH_FILTER, &(int){ 0 }, sizeof(int));
+        kymo_task_socket_filter(connector->socket, false);
     connector->filtered = false;
 }
 
@@ -235,75 +148,31 @@ static void *run(void *argument)
     /* Where that is allowed: it races against programs that live for under a millisecond. */
     pthread_setschedparam(pthread_self(), SCHED_FIFO, &(struct sched_param){ 1 });
 
+    bool may_nap = kymo_recorder_is_watching(connector->source->recorder) &&
+                   connector->target->kind != KYMO_TARGET_MACHINE;
     struct pollfd fds[] = { { connector->socket, POLLIN, 0 }, { connector->stop, POLLIN, 0 } };
     while (poll(fds, KYMO_COUNT(fds), -1) >= 0 && !fds[1].revents) {
         pthread_mutex_lock(&connector->lock);
-        receive(connector);
+        bool more = receive(connector);
         for (size_t i = 0; i < connector->unread.count; i++) {
             struct kymo_task_event event = connector->unread.items[i];
             bool followed = kymo_map_get_number(&connector->followed, (uint64_t)event.pid);
             pthread_mutex_unlock(&connector->lock);
             bool caught = catch_details(connector, &event, followed);
             pthread_mutex_lock(&connector->lock);
+            if (event.command)
+                connector->active_ns = event.time_ns;
             if (event.inner_tid)
                 mark_nested(connector, event.pid);
             if (caught)
                 push(connector, &event);
         }
         connector->unread.count = 0;
+        bool quiet = kymo_clock_now() > connector->active_ns + QUIET_NS;
         pthread_mutex_unlock(&connector->lock);
+        if (may_nap && quiet && !more)
+            poll(&fds[1], 1, NAP_MS);
     }
-    return NULL;
-}
-
-static bool send_request(int socket, enum proc_cn_mcast_op request)
-{
-    struct nlmsghdr header = { .nlmsg_len = EVENT_AT + sizeof(request), .nlmsg_type = NLMSG_DONE };
-    struct cn_msg message = { .id = { CN_IDX_PROC, CN_VAL_PROC }, .len = sizeof(request) };
-    struct iovec parts[] = {
-        { &header, NLMSG_HDRLEN },
-        { &message, sizeof(message) },
-        { &request, sizeof(request) },
-    };
-    return sendmsg(socket, &(struct msghdr){ .msg_iov = parts, .msg_iovlen = 3 }, 0) >= 0;
-}
-
-/* The kernel answers before the send returns, or, inside a container, never. */
-static int read_answer(int socket)
-{
-    uint8_t bytes[EVENT_AT + sizeof(struct proc_event)];
-    while (recv(socket, bytes, sizeof(bytes), MSG_DONTWAIT) == sizeof(bytes)) {
-        struct proc_event event;
-        memcpy(&event, bytes + EVENT_AT, sizeof(event));
-        if (event.what == PROC_EVENT_NONE)
-            return (int)event.event_data.ack.err;
-    }
-    return EPERM;
-}
-
-static struct kymo_error *subscribe(struct kymo_connector *connector)
-{
-    if (!kymo_namespaces()->kernel_pids)
-        return kymo_error_format(KYMO_ERROR_UNSUPPORTED,
-                                 "the kernel reports no exit statuses into a pid namespace; run "
-                                 "kymo on the host, with --cgroup");
-    int fd = connector->socket = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_CONNECTOR);
-    struct sockaddr_nl address = { .nl_family = AF_NETLINK, .nl_groups = CN_IDX_PROC };
-    int failure = fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof(address)) < 0 ||
-                          !send_request(fd, PROC_CN_MCAST_LISTEN)
-                      ? errno
-                      : read_answer(fd);
-    if (failure == EPERM && geteuid() != 0)
-        return kymo_error_format(KYMO_ERROR_PERMISSION,
-                                 "the kernel reports exit statuses only to root; run with sudo");
-    if (failure)
-        return kymo_error_from_errno(failure, "cannot use the kernel's process connector, which "
-                                              "needs the host's network and user namespaces");
-    connector->subscribed = true;
-
-    int size = SOCKET_BYTES;
-    if (setsockopt(fd, SOL_SOCKET, SO_RCVBUFFORCE, &size, sizeof(size)) < 0)
-        setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof(size));
     return NULL;
 }
 
@@ -316,6 +185,7 @@ struct kymo_error *kymo_connector_create(struct kymo_source *source, struct kymo
         .source = source,
         .target = kymo_recorder_target(source->recorder),
         .socket = -1,
+        .active_ns = kymo_clock_now(),
         .stop = eventfd(0, EFD_CLOEXEC),
         .ready = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK),
     };
@@ -323,7 +193,7 @@ struct kymo_error *kymo_connector_create(struct kymo_source *source, struct kymo
 
     struct kymo_error *err = connector->stop < 0 || connector->ready < 0
                                  ? kymo_error_from_errno(errno, "cannot create an eventfd")
-                                 : subscribe(connector);
+                                 : kymo_task_socket_open(&connector->socket);
     if (!err)
         err = kymo_source_watch(source, connector->ready);
     if (!err && connector->target->kind == KYMO_TARGET_CGROUP)
@@ -346,10 +216,7 @@ void kymo_connector_destroy(struct kymo_connector *connector)
         eventfd_write(connector->stop, 1);
         pthread_join(connector->thread, NULL);
     }
-    /* Older kernels go on building events for a listener that merely closed its socket. */
-    if (connector->subscribed)
-        send_request(connector->socket, PROC_CN_MCAST_IGNORE);
-    kymo_close_fd(&connector->socket);
+    kymo_task_socket_close(&connector->socket);
     kymo_close_fd(&connector->stop);
     if (connector->ready >= 0)
         kymo_source_unwatch(connector->source, connector->ready);
@@ -367,7 +234,7 @@ void kymo_connector_skip_threads(struct kymo_connector *connector)
 {
     pthread_mutex_lock(&connector->lock);
     connector->skips_threads = connector->filtered = true;
-    filter_threads(connector->socket);
+    kymo_task_socket_filter(connector->socket, true);
     pthread_mutex_unlock(&connector->lock);
 }
 

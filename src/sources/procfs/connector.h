@@ -8,27 +8,8 @@
 #pragma once
 
 #include "base/array.h"
-#include "base/proc.h"
 #include "recorder/source.h"
-
-struct kymo_task_event {
-    enum kymo_task_event_kind {
-        KYMO_TASK_FORK,
-        KYMO_TASK_EXEC,
-        KYMO_TASK_NAME,
-        KYMO_TASK_USER,
-        KYMO_TASK_EXIT,
-    } kind;
-    pid_t pid, tid;
-    pid_t parent_pid, parent_tid;   /* FORK, of a process */
-    pid_t inner_tid;                /* FORK and EXEC: in a pid namespace, where it was caught */
-    uid_t user;                     /* USER */
-    int wait_status;                /* EXIT */
-    char name[KYMO_TASK_NAME_SIZE]; /* NAME; EXEC where it was caught */
-    char *command;                  /* EXEC in the target, where it was caught; owned */
-    size_t command_size;
-    uint64_t time_ns;
-};
+#include "sources/procfs/task_socket.h"
 
 struct kymo_task_events {
     struct kymo_task_event *items;

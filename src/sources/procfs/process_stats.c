@@ -21,6 +21,8 @@ enum {
 #define KEPT_OPEN_LIMIT 4096
 /* status costs ten times what statm does, so only this many are read in one poll. */
 #define STATUS_READS 32
+/* Up to this many processes, a keyframe reads everything about each. */
+#define FEW_PROCESSES 32
 /* A process is often moved to its cgroup just after it starts. */
 #define CGROUP_SETTLES_POLLS 4
 
@@ -150,7 +152,7 @@ static void poll_memory(struct poll *poll, struct polled_process *polled)
     kymo_proto_uint(out, PB_STATS_SIZE, polled->size * poll->page_kib);
     kymo_proto_uint(out, PB_STATS_RESIDENT, polled->resident * poll->page_kib);
     kymo_proto_uint(out, PB_STATS_ANONYMOUS, (polled->resident - polled->shared) * poll->page_kib);
-    if ((changed || stats->processes.count <= STATUS_READS) && poll->status_reads++ < STATUS_READS)
+    if ((changed || stats->processes.count <= FEW_PROCESSES) && poll->status_reads++ < STATUS_READS)
         put_status(polled->process->pid, out);
     kymo_proto_end(out, entry);
     poll->samples->events++;
@@ -163,7 +165,7 @@ static void poll_cgroup(const struct poll *poll, struct polled_process *polled)
     bool old = polled->process->start_ns + KYMO_SECOND < poll->samples->time_ns;
     char name[PATH_MAX];
     if ((!age || (!old && age < CGROUP_SETTLES_POLLS) ||
-         (poll->samples->keyframe && stats->processes.count <= STATUS_READS)) &&
+         (poll->samples->keyframe && stats->processes.count <= FEW_PROCESSES)) &&
         kymo_cgroup_of(polled->process->pid, name, sizeof(name)))
         polled->cgroup_key = kymo_cgroup_stats_add(stats->cgroups, name);
     if (poll->samples->keyframe || polled->cgroup_key != old_key)
@@ -215,14 +217,14 @@ void kymo_process_stats_poll(struct kymo_process_stats *stats, struct kymo_sampl
     struct kymo_sample_packet packet = kymo_samples_begin(samples, PB_PACKET_PROCESS_STATS);
     KYMO_MAP_FOREACH(slot, &stats->processes) {
         struct polled_process *polled = slot->pointer;
-        bool active = ((stats->cpu_time || stats->spare_idle) && has_run(polled)) ||
-                      samples->keyframe || polled->first_poll == stats->polls;
-        if (active || !stats->spare_idle)
+        bool ran = (stats->cpu_time || stats->spare_idle) && has_run(polled);
+        if (ran || samples->keyframe || !stats->spare_idle)
             poll_memory(&poll, polled);
         if (!polled->size)
             continue;
         poll_cgroup(&poll, polled);
-        if (stats->cpu_time && active)
+        if (stats->cpu_time &&
+            (ran || (samples->keyframe && stats->processes.count <= FEW_PROCESSES)))
             poll_cpu_time(&poll, polled->process->pid);
         summarize(&stats->summary,
                   (struct kymo_process_size){ polled->process,

@@ -307,19 +307,20 @@ static struct kymo_error *start(struct kymo_source *source)
     struct kymo_error *err = start_feeds(procs);
     if (err)
         return err;
-    procs->scan_due = procs->whole_machine || procs->target->kind != KYMO_TARGET_COMMAND;
+    /* Now, so that no later source sees a task that neither the scan nor a feed has named. */
+    if (procs->whole_machine || procs->target->kind != KYMO_TARGET_COMMAND)
+        scan(procs);
     if (procs->target->pid)
         kymo_lives_follow(&procs->lives, procs->target->pid, kymo_clock_now(), 0);
     return NULL;
 }
 
-/*
- * Between ticks this is called at the start, which has /proc scanned as soon as the command has
- * been let go, and then only when a feed has something that should not wait.
- */
+/* Between ticks this is called only at the start, and when a feed has what should not wait. */
 static void drain(struct kymo_source *source, struct kymo_drain *drain)
 {
     struct procs *procs = procs_of(source);
+    /* The other sources have just been drained, and may have seen tasks later than `now_ns`. */
+    drain->now_ns = kymo_clock_now();
     if (procs->perf)
         kymo_perf_feed_drain(procs->perf, drain);
     if (!procs->released_ns)

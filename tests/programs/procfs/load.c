@@ -155,10 +155,11 @@ static void crowd(long count, int restless)
         check(child >= 0, "fork");
         if (child == 0) {
             prctl(PR_SET_PDEATHSIG, SIGKILL);
-            for (; restless; usleep(500000))
-                check(mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED,
-                      "mmap");
-            pause();
+            if (!restless)
+                pause();
+            while (mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED)
+                usleep(500000);
+            _exit(1);
         }
     }
     pause_for_test();
