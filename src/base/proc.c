@@ -102,6 +102,9 @@ bool kymo_task_stat_parse(const char *text, struct kymo_task_stat *out)
         return false;
     *out = (struct kymo_task_stat){ .state = at[2] };
     memcpy(out->name, name + 1, KYMO_MIN((size_t)(at - name - 1), sizeof(out->name) - 1));
+    /* A worker's name is shown with the queue that it happened to serve last. */
+    if (strncmp(out->name, "kworker/", 8) == 0 && strchr(out->name, ':'))
+        out->name[strcspn(out->name, "-+")] = '\0';
 
     int field = STATE;
     for (at++; (at = strchr(at + 1, ' '));) {

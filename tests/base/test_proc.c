@@ -15,7 +15,8 @@ TEST(stat_is_read_whatever_the_name_holds)
     } rows[] = {
         { "7 (sh)" AFTER_NAME, "sh" },
         { "7 (a) R 1 (b\n)" AFTER_NAME, "a) R 1 (b\n" },
-        { "7 (kworker/0:1-events_unbound)" AFTER_NAME, "kworker/0:1-eve" },
+        { "7 (kworker/0:1-events_unbound)" AFTER_NAME, "kworker/0:1" },
+        { "7 (kworker/R-kvfree_rcu_reclaim)" AFTER_NAME, "kworker/R-kvfre" },
         { "7 ()" AFTER_NAME, "" },
         { "7 (sh) S 41 7", NULL },
         { "7 (sh)", NULL },

@@ -3,6 +3,7 @@
 #include <event2/event.h>
 #include <stdio.h>
 
+#include "base/cgroup.h"
 #include "recorder/queries.h"
 #include "sources/procfs/last_hour.h"
 #include "sources/procfs/scan.h"
@@ -37,10 +38,16 @@ static struct system *system_of(struct kymo_source *source)
 static void begin(struct system *system, uint64_t now_ns)
 {
     struct kymo_recorder *recorder = system->source.recorder;
+    const struct kymo_target *target = kymo_recorder_target(recorder);
+    KYMO_AUTO_FREE char *cgroup = NULL;
+    if (target->kind == KYMO_TARGET_CGROUP)
+        kymo_error_destroy(kymo_cgroup_name(target->cgroup, &cgroup));
+    if (cgroup)
+        kymo_cgroup_stats_add(&system->cgroups, cgroup);
     system->began_ns = now_ns;
     system->scans = !kymo_recorder_has_source(recorder, "procs");
-    system->processes.cpu_time = !kymo_recorder_has_source(recorder, "sched") &&
-                                 kymo_recorder_target(recorder)->kind != KYMO_TARGET_MACHINE;
+    system->processes.cpu_time =
+        !kymo_recorder_has_source(recorder, "sched") && target->kind != KYMO_TARGET_MACHINE;
 }
 
 static void keep_for_an_hour(struct system *system, bool publish)
