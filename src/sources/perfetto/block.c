@@ -63,8 +63,10 @@ static void recover(const struct kymo_packet_block *block, struct kymo_cursor *p
         unsigned traits = kymo_packet_traits(packet);
         if (traits & KYMO_PACKET_CLEARS_STATE)
             progress->lacks_state = false;
-        if (progress->lacks_state && traits & KYMO_PACKET_NEEDS_STATE)
+        if (progress->lacks_state && traits & KYMO_PACKET_NEEDS_STATE) {
+            encoding->unreadable++;
             continue;
+        }
         struct trailer trailer = trailer_of(block, *progress);
         put_packet(&encoding->writer->packets, packet, &trailer);
         progress->owes_mark = false;
@@ -114,3 +116,14 @@ const struct kymo_block_type kymo_packet_block_type = {
     .finish = finish,
     .release = release,
 };
+
+struct kymo_packet_block *kymo_packet_block_create(size_t size)
+{
+    struct kymo_packet_block *block =
+        kymo_block_create(&kymo_packet_block_type, sizeof(*block) + size);
+    if (block) {
+        memset(&block->block + 1, 0, sizeof(*block) - sizeof(block->block));
+        block->size = size;
+    }
+    return block;
+}

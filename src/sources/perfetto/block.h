@@ -9,9 +9,6 @@
 
 #include "recorder/block.h"
 
-/* A block is published once it passes this size, or a sixteenth of its ring. */
-#define KYMO_PACKET_BLOCK_BYTES (64 * KYMO_KIB)
-
 /* What has arrived for one buffer. */
 struct kymo_packet_stats {
     uint64_t bytes, chunks, packets;
@@ -36,3 +33,6 @@ struct kymo_packet_block {
 };
 
 extern const struct kymo_block_type kymo_packet_block_type;
+
+/* Has room for `size` bytes of packets, and is otherwise zeroed. NULL when out of memory. */
+struct kymo_packet_block *kymo_packet_block_create(size_t size);

@@ -20,6 +20,7 @@
 #define KYMO_IPC_FRAME_MAX (128 * KYMO_KIB)
 #define KYMO_IPC_REPLY_MAX (KYMO_IPC_FRAME_MAX - 64)
 
+#define KYMO_IPC_METHODS_MAX 32
 #define KYMO_IPC_PEERS_MAX 1024
 #define KYMO_IPC_PEERS_PER_USER 256
 
@@ -104,3 +105,18 @@ int kymo_ipc_take_fd(struct kymo_ipc_peer *peer);
 
 /* Has the peer disconnected at the next poll. */
 void kymo_ipc_hang_up(struct kymo_ipc_peer *peer);
+
+/* Bytes for a message that is only packed. protobuf-c has no type for constant ones. */
+static inline ProtobufCBinaryData kymo_ipc_bytes(const void *bytes, size_t size)
+{
+    union {
+        const void *constant;
+        uint8_t *plain;
+    } pointer = { bytes };
+    return (ProtobufCBinaryData){ size, pointer.plain };
+}
+
+static inline char *kymo_ipc_text(const char *text)
+{
+    return (char *)kymo_ipc_bytes(text, 0).data;
+}

@@ -119,7 +119,7 @@ bool kymo_port_recording_awaits(const struct kymo_port_recording *recording,
 
 /*
  * Publishes every finished packet, including those in chunks that are still being written.
- * Otherwise blocks are published only as they fill. The `last` collection counts unfinished
+ * Otherwise only committed chunks are published. The `last` collection counts unfinished
  * packets as lost, and nothing is published after it.
  */
 void kymo_port_recording_collect(struct kymo_port_recording *recording, bool last);

@@ -1,0 +1,221 @@
+#include "sources/perfetto/inlet.h"
+
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
+
+#include "base/array.h"
+
+enum {
+    PAGE_BYTES_MIN = 4 << 10,
+    PAGE_BYTES_MAX = 32 << 10,
+    FRAGMENT_BITS = 10,
+};
+
+struct chunk_header {
+    _Atomic uint32_t id;
+    _Atomic uint16_t writer;
+    _Atomic uint16_t fragments_and_flags;
+};
+
+_Static_assert(sizeof(struct chunk_header) == 8, "the layout is shared");
+
+bool kymo_inlet_shape_is_valid(size_t size, size_t page_size)
+{
+    return page_size >= PAGE_BYTES_MIN && page_size <= PAGE_BYTES_MAX &&
+           !(page_size & (page_size - 1)) && size && size <= KYMO_INLET_BYTES_MAX &&
+           size % page_size == 0;
+}
+
+bool kymo_inlet_map(struct kymo_inlet *inlet, int fd, size_t page_size)
+{
+    KYMO_AUTO_CLOSE int file = fd;
+    size_t size = kymo_pages_file_size(file);
+    /* Reading a hole in a file of huge pages can raise SIGBUS. */
+    struct statfs system;
+    if (!kymo_inlet_shape_is_valid(size, page_size) || fstatfs(file, &system) < 0 ||
+        system.f_type != TMPFS_MAGIC)
+        return false;
+    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (start == MAP_FAILED)
+        return false;
+    inlet->fd = kymo_take_fd(&file);
+    return kymo_pages_init(&inlet->pages, start, size, page_size);
+}
+
+void kymo_inlet_deinit(struct kymo_inlet *inlet)
+{
+    if (inlet->pages.start) {
+        munmap(inlet->pages.start, kymo_inlet_bytes(inlet));
+        close(inlet->fd);
+    }
+    kymo_map_deinit(&inlet->routes);
+    kymo_map_deinit(&inlet->assemblers);
+}
+
+bool kymo_inlet_open_route(struct kymo_inlet *inlet, uint32_t buffer, struct kymo_route *route)
+{
+    route->held_bytes = &inlet->held_bytes;
+    return kymo_map_put(&inlet->routes, buffer, route);
+}
+
+static bool finish_if_on(struct kymo_map_entry *entry, void *route)
+{
+    struct kymo_assembler *assembler = entry->pointer;
+    if (assembler->route != route)
+        return false;
+    kymo_assembler_finish(assembler);
+    free(assembler);
+    return true;
+}
+
+void kymo_inlet_close_route(struct kymo_inlet *inlet, uint32_t buffer)
+{
+    kymo_map_remove_if(&inlet->assemblers, finish_if_on, kymo_map_remove(&inlet->routes, buffer));
+}
+
+void kymo_inlet_remove_writer(struct kymo_inlet *inlet, uint32_t writer)
+{
+    KYMO_AUTO_FREE struct kymo_assembler *assembler = kymo_map_remove(&inlet->assemblers, writer);
+    if (assembler)
+        kymo_assembler_finish(assembler);
+}
+
+/* A writer's first commit may overtake its registration, so either one makes it known. */
+static struct kymo_assembler *assembler_for(struct kymo_inlet *inlet, uint32_t writer,
+                                            struct kymo_route *route)
+{
+    struct kymo_assembler *known = kymo_map_get(&inlet->assemblers, writer);
+    if (known)
+        return known->route == route ? known : NULL;
+    if (!writer || inlet->assemblers.count >= KYMO_INLET_WRITERS_MAX)
+        return NULL;
+    KYMO_AUTO_FREE struct kymo_assembler *assembler = malloc(sizeof(*assembler));
+    if (!assembler || !kymo_map_put(&inlet->assemblers, writer, assembler))
+        return NULL;
+    kymo_assembler_init(assembler, route);
+    return KYMO_TAKE_PTR(assembler);
+}
+
+void kymo_inlet_add_writer(struct kymo_inlet *inlet, uint32_t writer, uint32_t buffer)
+{
+    struct kymo_route *route = kymo_map_get(&inlet->routes, buffer);
+    if (route)
+        assembler_for(inlet, writer, route);
+}
+
+static struct kymo_chunk_view view_of(const struct kymo_chunk *chunk, bool is_complete)
+{
+    struct chunk_header *header = (void *)chunk->bytes;
+    /* Pairs with the SDK's release: the rest of the header, and all fragments but the last. */
+    uint16_t word = atomic_load_explicit(&header->fragments_and_flags, memory_order_acquire);
+    return (struct kymo_chunk_view){
+        .id = atomic_load_explicit(&header->id, memory_order_relaxed),
+        .writer = atomic_load_explicit(&header->writer, memory_order_relaxed),
+        .fragments = word & ((1U << FRAGMENT_BITS) - 1),
+        .flags = (uint8_t)(word >> FRAGMENT_BITS),
+        .is_complete = is_complete,
+        .payload = kymo_cursor_over(header + 1, chunk->size - sizeof(*header)),
+    };
+}
+
+static bool move_chunk(struct kymo_inlet *inlet, const Kymo__Pb__Commit__Move *move,
+                       struct kymo_route *route)
+{
+    uint32_t word = move->page < inlet->pages.count ? kymo_page_word(&inlet->pages, move->page) : 0;
+    if (move->chunk >= kymo_word_chunks(word))
+        return false;
+    struct kymo_chunk chunk = kymo_page_chunk(&inlet->pages, move->page, word, move->chunk);
+    if (!kymo_moved(kymo_chunk_begin_read(&inlet->pages, &chunk)))
+        return false;
+
+    struct kymo_chunk_view view = view_of(&chunk, true);
+    struct kymo_assembler *assembler = route ? assembler_for(inlet, view.writer, route) : NULL;
+    if (assembler)
+        kymo_assembler_commit(assembler, &view);
+    else if (route)
+        kymo_route_lose(route, view.fragments);
+    return kymo_moved(kymo_chunk_end_read(&inlet->pages, &chunk)) && assembler;
+}
+
+static void patch_chunk(struct kymo_inlet *inlet, const Kymo__Pb__Commit__Patches *patches)
+{
+    struct kymo_assembler *assembler = kymo_map_get(&inlet->assemblers, patches->writer);
+    if (!assembler)
+        return;
+    bool applied = true;
+    for (size_t i = 0; i < patches->n_patches; i++) {
+        const Kymo__Pb__Commit__Patch *patch = patches->patches[i];
+        bool done = kymo_assembler_patch(assembler, patches->chunk_id, patch->offset,
+                                         kymo_cursor_over(patch->data.data, patch->data.len));
+        assembler->route->stats->patches += done;
+        assembler->route->stats->patches_failed += !done;
+        applied &= done;
+    }
+    if (!patches->has_more || !applied)
+        kymo_assembler_patched(assembler, patches->chunk_id, applied);
+}
+
+void kymo_inlet_commit(struct kymo_inlet *inlet, const Kymo__Pb__Commit *commit)
+{
+    for (size_t i = 0; i < commit->n_moves; i++) {
+        struct kymo_route *route = kymo_map_get(&inlet->routes, commit->moves[i]->buffer);
+        if (!move_chunk(inlet, commit->moves[i], route) && route)
+            route->stats->abi_violations++;
+    }
+    for (size_t i = 0; i < commit->n_patched; i++)
+        patch_chunk(inlet, commit->patched[i]);
+}
+
+/* Looking at a page that the producer never touched would allocate it. */
+static uint32_t count_touched_pages(struct kymo_inlet *inlet)
+{
+    off_t page_size = inlet->pages.page_size;
+    while (inlet->pages_touched < inlet->pages.count) {
+        off_t data = lseek(inlet->fd, inlet->pages_touched * page_size, SEEK_DATA);
+        if (data < 0)
+            break;
+        inlet->pages_touched = (uint32_t)(data / page_size) + 1;
+    }
+    return inlet->pages_touched;
+}
+
+struct found {
+    struct kymo_chunk_view view;
+    struct kymo_assembler *assembler;
+    uint32_t ahead; /* of the writer's next chunk; this orders ids even where they wrap */
+};
+
+static int compare_views(const void *a, const void *b)
+{
+    const struct found *first = a, *second = b;
+    return KYMO_COMPARE(first->ahead, second->ahead);
+}
+
+void kymo_inlet_scrape(struct kymo_inlet *inlet, bool producer_is_gone)
+{
+    KYMO_ARRAY(struct found) found = { 0 };
+    uint32_t pages = inlet->assemblers.count ? count_touched_pages(inlet) : 0;
+    for (uint32_t page = 0; page < pages; page++) {
+        uint32_t word = kymo_page_word(&inlet->pages, page);
+        for (uint32_t index = 0; index < kymo_word_chunks(word); index++) {
+            enum kymo_chunk_state state = kymo_word_state(word, index);
+            if (state != KYMO_CHUNK_BEING_WRITTEN && state != KYMO_CHUNK_COMPLETE)
+                continue;
+            struct kymo_chunk chunk = kymo_page_chunk(&inlet->pages, page, word, index);
+            struct found item = { .view = view_of(&chunk, state == KYMO_CHUNK_COMPLETE) };
+            item.assembler = kymo_map_get(&inlet->assemblers, item.view.writer);
+            if (!item.assembler)
+                continue;
+            item.ahead = item.view.id - item.assembler->next_chunk;
+            if (!KYMO_ARRAY_PUSH(&found, item))
+                break; /* what is missed stays where it is, or shows as a gap */
+        }
+    }
+    if (found.count)
+        qsort(found.items, found.count, sizeof(*found.items), compare_views);
+    KYMO_ARRAY_FOREACH(item, &found)
+        (producer_is_gone ? kymo_assembler_salvage : kymo_assembler_scrape)(item->assembler,
+                                                                            &item->view);
+    free(found.items);
+}
