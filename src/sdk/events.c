@@ -237,7 +237,7 @@ static void request(enum kymo_note note, const char *reason)
         return;
     int saved_errno = errno, cancel_state;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    kymo_bell_ring((uint32_t)kymo_sdk_key());
+    kymo_socket_ring((uint32_t)kymo_sdk_key());
     pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
 }

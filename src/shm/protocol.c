@@ -87,7 +87,7 @@ int kymo_socket_connect(enum kymo_socket which, uint32_t number)
     return fd;
 }
 
-void kymo_bell_ring(uint32_t recording)
+void kymo_socket_ring(uint32_t recording)
 {
     int fd = kymo_socket_connect(KYMO_SOCKET_BELL, recording);
     if (fd >= 0) {

@@ -177,4 +177,4 @@ socklen_t kymo_socket_address(enum kymo_socket which, uint32_t number, struct so
 /* A connected descriptor that does not block, or -1 with errno set. */
 int kymo_socket_connect(enum kymo_socket which, uint32_t number);
 
-void kymo_bell_ring(uint32_t recording);
+void kymo_socket_ring(uint32_t recording);

@@ -1,0 +1,141 @@
+#include "sources/spans/producer.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+static enum kymo_attach map_memory(struct kymo_producer *producer, int fd)
+{
+    /* Locks belong to an open description, so the producer's own will not do. */
+    char path[32];
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+    producer->fd = open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK);
+    if (producer->fd < 0)
+        return KYMO_ATTACH_FAILED;
+
+    uint32_t version = 0;
+    size_t size = kymo_pages_file_size(producer->fd);
+    if (!size ||
+        pread(producer->fd, &version, sizeof(version), offsetof(struct kymo_control, version)) <
+            0 ||
+        !version)
+        return KYMO_ATTACH_NOT_OURS;
+    if (version != KYMO_PROTOCOL_VERSION)
+        return KYMO_ATTACH_OTHER_VERSION;
+    if (size != KYMO_SHM_SIZE)
+        return KYMO_ATTACH_NOT_OURS;
+
+    uint8_t *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, producer->fd, 0);
+    if (memory == MAP_FAILED)
+        return KYMO_ATTACH_FAILED;
+    producer->control = (struct kymo_control *)(void *)memory;
+    producer->inner_pid = producer->control->pid;
+    /* A child that held the mapping would hold the recorder's lock. */
+    madvise(memory, size, MADV_DONTFORK);
+    madvise(memory, size, MADV_DONTDUMP);
+    kymo_pages_init(&producer->pages, memory + KYMO_PAGES_OFFSET, size - KYMO_PAGES_OFFSET,
+                    KYMO_SHM_PAGE_SIZE);
+    return KYMO_ATTACH_DONE;
+}
+
+enum kymo_attach kymo_producer_open(int fd, const struct kymo_terms *terms,
+                                    struct kymo_producer **out)
+{
+    /* Opening anything else, such as a device, could have effects; huge pages could fault. */
+    struct stat status;
+    if (fstat(fd, &status) || !S_ISREG(status.st_mode) || status.st_dev != terms->memfd_device)
+        return KYMO_ATTACH_NOT_OURS;
+
+    struct kymo_producer *producer = calloc(1, sizeof(*producer));
+    if (!producer)
+        return KYMO_ATTACH_FAILED;
+    producer->inode = status.st_ino;
+    enum kymo_attach result = map_memory(producer, fd);
+    if (result == KYMO_ATTACH_DONE && !(producer->sites = kymo_sites_create()))
+        result = KYMO_ATTACH_FAILED;
+    if (result == KYMO_ATTACH_DONE)
+        *out = producer;
+    else
+        kymo_producer_destroy(producer);
+    return result;
+}
+
+static bool is_listening(uint32_t recording)
+{
+    KYMO_AUTO_CLOSE int fd = kymo_socket_connect(KYMO_SOCKET_BELL, recording);
+    return fd >= 0;
+}
+
+/* Frees what a dead recorder was reading, and finds the pages that are in use. */
+static void take_over(struct kymo_producer *producer)
+{
+    /* Pages are used from the lowest up and keep their first word, so a hole ends them. */
+    for (uint32_t page = 0; page < KYMO_SHM_PAGES; page++) {
+        off_t offset = KYMO_PAGES_OFFSET + (off_t)page * KYMO_SHM_PAGE_SIZE;
+        off_t data = lseek(producer->fd, offset, SEEK_DATA);
+        if (data < 0)
+            break;
+        if (data != offset)
+            continue;
+        producer->pages_in_use = page + 1;
+        producer->page_age[page] = 1;
+        uint32_t word = kymo_page_word(&producer->pages, page);
+        for (uint32_t index = 0; index < kymo_word_chunks(word); index++) {
+            struct kymo_chunk chunk = kymo_page_chunk(&producer->pages, page, word, index);
+            if (kymo_word_state(word, index) == KYMO_CHUNK_COMPLETE)
+                kymo_chunk_begin_read(&producer->pages, &chunk);
+            kymo_chunk_end_read(&producer->pages, &chunk);
+        }
+    }
+    /* Pairs with the acquire in the producer's find_chunk(). */
+    atomic_fetch_add_explicit(&producer->control->drains, 1, memory_order_release);
+}
+
+enum kymo_attach kymo_producer_attach(struct kymo_producer *producer,
+                                      const struct kymo_terms *terms)
+{
+    struct kymo_control *control = producer->control;
+    uint32_t current = atomic_load_explicit(&control->recording, memory_order_relaxed);
+    /* A launcher may not have come round to the program's hello yet. */
+    bool is_promised = current && current != terms->recording && current == control->launched &&
+                       is_listening(current);
+    if (is_promised || (!terms->is_launcher && kymo_lock_is_held(producer->fd, KYMO_LOCK_CLAIM)) ||
+        !kymo_lock_take(producer->fd, KYMO_LOCK_RECORDER))
+        return KYMO_ATTACH_TAKEN;
+
+    producer->recording = terms->recording;
+    if (current == terms->recording)
+        return KYMO_ATTACH_DONE;
+
+    take_over(producer);
+    producer->lost = atomic_load_explicit(&control->lost, memory_order_relaxed);
+    atomic_store_explicit(&control->urgent, 0, memory_order_relaxed);
+    control->settings = terms->settings;
+    /* Pairs with the acquire in kymo_sdk_key(), which then sees the settings. */
+    atomic_store_explicit(&control->recording, terms->recording, memory_order_release);
+    return KYMO_ATTACH_DONE;
+}
+
+void kymo_producer_shut(struct kymo_producer *producer)
+{
+    uint32_t recording = producer->recording;
+    if (recording)
+        atomic_compare_exchange_strong(&producer->control->recording, &recording, 0);
+}
+
+void kymo_producer_destroy(struct kymo_producer *producer)
+{
+    if (!producer)
+        return;
+    kymo_producer_shut(producer);
+    if (producer->control)
+        munmap(producer->control, KYMO_SHM_SIZE);
+    kymo_close_fd(&producer->fd);
+    kymo_map_deinit(&producer->writers);
+    if (producer->process)
+        kymo_process_unref(producer->process);
+    kymo_sites_unref(producer->sites);
+    free(producer->known_sites.items);
+    free(producer);
+}

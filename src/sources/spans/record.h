@@ -1,0 +1,72 @@
+/*
+ * Reads the events in records (shm/protocol.h), with the help of a private copy of the site
+ * descriptions of their producer.
+ *
+ * Threads: one thread adds sites. Any thread may parse a record whose site was added before the
+ * record was handed to it, and may drop a reference.
+ */
+#pragma once
+
+#include <kymo.h>
+
+#include "base/cursor.h"
+#include "base/hash.h"
+#include "shm/protocol.h"
+
+struct kymo_text {
+    const uint8_t *bytes;
+    size_t size;
+};
+
+struct kymo_parsed_arg {
+    uint8_t type; /* a kymo_arg_type */
+    struct kymo_text name, text;
+    uint64_t bits; /* of a value that is not text */
+};
+
+/* Borrows from the record and the sites. */
+struct kymo_parsed_event {
+    struct kymo_text category, name; /* a name made at run time has replaced the site's */
+    uint64_t async_id;
+    size_t count;
+    struct kymo_parsed_arg args[KYMO_ARGS_MAX];
+};
+
+struct kymo_sites;
+
+/* NULL when out of memory. */
+struct kymo_sites *kymo_sites_create(void);
+struct kymo_sites *kymo_sites_ref(struct kymo_sites *sites);
+void kymo_sites_unref(struct kymo_sites *sites);
+
+/* Copies a description out of the shared site area. False if there is none at `site`. */
+bool kymo_sites_add(struct kymo_sites *sites, const uint64_t *area, uint32_t site);
+
+/* `record` is followed by its whole payload. False if it is malformed. */
+bool kymo_record_parse(const uint64_t *record, struct kymo_sites *sites,
+                       struct kymo_parsed_event *out);
+
+/* What tells an async span from the others of its process. */
+static inline uint64_t kymo_async_key(const struct kymo_parsed_event *event)
+{
+    return kymo_hash_bytes(event->name.bytes, event->name.size) ^ kymo_hash_u64(event->async_id);
+}
+
+/* The text that is the payload of a note. */
+struct kymo_text kymo_note_text(const uint64_t *record);
+
+static inline size_t kymo_record_words(uint64_t record)
+{
+    return 1 + (size_t)kymo_record_payload_words(record);
+}
+
+static inline bool kymo_record_is_note(uint64_t record, enum kymo_note note)
+{
+    return kymo_record_kind(record) == KYMO_RECORD_NOTE && kymo_record_site(record) == note;
+}
+
+/* A note with no payload, with a count where other records have their ticks. */
+static inline uint64_t kymo_note_with_count(enum kymo_note note, uint64_t count)
+{
+    return count << 32 | kymo_record_head(KYMO_RECORD_NOTE, note, 0);
+}
