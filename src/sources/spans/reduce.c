@@ -214,13 +214,9 @@ static bool take_thread(struct scan *scan, const uint64_t *record, bool is_new)
     pid_t pid = scan->producer->pid;
     uint64_t time_ns = time_of(scan);
     if (is_new) {
-        /* The catalog cannot know that a process which is gone was in a namespace. */
-        bool is_nested = scan->producer->inner_pid != pid;
         pid_t tid = note.tid == scan->producer->inner_pid
                         ? pid
                         : kymo_catalog_outer_tid(catalog, pid, (pid_t)note.tid, time_ns);
-        if (is_nested && tid != pid && !kymo_process_is_nested(scan->producer->process))
-            tid = 0;
         struct kymo_thread *thread = tid ? kymo_catalog_thread(catalog, pid, tid, time_ns) : NULL;
         scan->segment.thread = lane->thread = thread ? kymo_thread_ref(thread) : NULL;
         scan->segment.inner_tid = lane->inner_tid = (pid_t)note.tid;
