@@ -5,6 +5,7 @@
 #include "analysis/compare.h"
 #include "analysis/why/why.h"
 #include "cli/command.h"
+#include "cli/export_file.h"
 #include "cli/query_options.h"
 
 #define DEFAULT_ROWS 5
@@ -12,7 +13,7 @@
 #define NARROWEST 80
 
 static bool as_json, asks_why;
-static const char *baseline, *thread;
+static const char *baseline, *thread, *html;
 static uint64_t top;
 
 static const struct kymo_option options[] = {
@@ -23,6 +24,8 @@ static const struct kymo_option options[] = {
     { "baseline", 0, "OTHER", "show what changed since the trace OTHER", kymo_option_text,
       &baseline },
     { "json", 0, NULL, "print the same as JSON", kymo_option_flag, &as_json },
+    { "html", 0, "FILE", "write a page, with plots and flame graphs, instead", kymo_option_text,
+      &html },
     { "top", 0, "N", "rows in each table (default: 5, and all with --json)", kymo_option_count,
       &top },
     { 0 },
@@ -83,6 +86,8 @@ static struct kymo_error *report(const struct kymo_query *query, const char *spa
     struct kymo_error *err = kymo_summary_read(query, &summary);
     if (err)
         return err;
+    if (html)
+        return kymo_export_file_save_html(html, &summary);
     if (asks_why)
         return explain(query, &summary, span, sheet);
     if (baseline)
@@ -109,6 +114,9 @@ static struct kymo_error *read_operands(char **operands, const char **path, cons
     asks_why |= thread != NULL;
     if (asks_why && baseline)
         return kymo_error_format(KYMO_ERROR_INVALID, "choose one of --why and --baseline");
+    if (html && (asks_why || baseline || as_json || top))
+        return kymo_error_format(KYMO_ERROR_INVALID,
+                                 "--html does not go with --why, --baseline, --json or --top");
     if (!operands[0] || (operands[1] && (!asks_why || operands[2])))
         return kymo_error_format(KYMO_ERROR_INVALID,
                                  "name one trace: kymo report TRACE [--why [SPAN]]");
@@ -154,6 +162,7 @@ const struct kymo_command kymo_command_report = {
     .examples = "  kymo report kymo.pftrace\n"
                 "  kymo report kymo.pftrace --why request\n"
                 "  kymo report dump.pftrace --why --process redis-server --from -3s\n"
+                "  kymo report kymo.pftrace --html report.html\n"
                 "  kymo report new.pftrace --baseline old.pftrace\n",
     .options = { options, kymo_query_options },
     .run = run,

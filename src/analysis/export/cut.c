@@ -1,0 +1,433 @@
+/*
+ * Cuts a Perfetto trace down to a window and some processes. Times are written whole, since those
+ * of an incremental clock would shift when packets are left out.
+ */
+#include "analysis/export/cut.h"
+
+#include "analysis/export/common.h"
+#include "trace/reader/fields.h"
+
+#define BEGAN_ARGUMENT "kymo.began_ns"
+
+/* The slices that began on one track at one time, before the window, and reach into it. */
+struct carried {
+    uint32_t count;
+    bool tell_start; /* they do so already, having been cut by a dump */
+};
+
+struct track {
+    const struct kymo_trace_track *read;
+    bool is_unwanted, is_incremental;
+    struct kymo_wire_field held; /* a counter's last value before the window, if it has a number */
+};
+
+struct cutter {
+    struct kymo_cut cut;
+    const struct kymo_selection *selection;
+    struct kymo_intern carried_ids; /* of uuid and time */
+    KYMO_ARRAY(struct carried) carried;
+    KYMO_ARRAY(struct track) tracks;
+    KYMO_ARRAY(struct kymo_cut_sequence) sequences;
+    struct kymo_map track_places, sequence_places;
+    bool has_released;
+};
+
+/* The parts of a TracePacket that decide its fate. */
+struct packet {
+    struct kymo_cut_sequence *sequence;
+    struct kymo_wire_field payload;
+    uint64_t time_ns;
+    bool changes_state; /* of its sequence, so that it stays even without its payload */
+};
+
+static void cutter_deinit(struct cutter *cutter)
+{
+    struct kymo_cut *cut = &cutter->cut;
+    kymo_writer_deinit(&cut->writer);
+    kymo_map_deinit(&cut->pids);
+    kymo_map_deinit(&cut->tids);
+    free(cut->cpus.items);
+    free(cut->switches.items);
+    free(cut->names_read.items);
+    kymo_intern_deinit(&cut->names_written);
+    for (size_t i = 0; i < KYMO_COUNT(cut->columns); i++)
+        kymo_buffer_deinit(&cut->columns[i]);
+    KYMO_ARRAY_FOREACH(sequence, &cutter->sequences) {
+        kymo_map_deinit(&sequence->build_ids);
+        kymo_map_deinit(&sequence->mappings);
+    }
+    kymo_intern_deinit(&cutter->carried_ids);
+    free(cutter->carried.items);
+    free(cutter->tracks.items);
+    free(cutter->sequences.items);
+    kymo_map_deinit(&cutter->track_places);
+    kymo_map_deinit(&cutter->sequence_places);
+}
+
+static struct kymo_error *note_slice(void *context, const struct kymo_slice *slice)
+{
+    struct cutter *cutter = context;
+    if (slice->begin_ns >= cutter->selection->from_ns)
+        return NULL;
+    uint64_t key[] = { slice->track->uuid, slice->begin_ns };
+    uint32_t id = kymo_intern_add(&cutter->carried_ids, key, sizeof(key), NULL);
+    struct carried *carried = id ? KYMO_ARRAY_SLOT(&cutter->carried, id) : NULL;
+    if (carried) {
+        carried->count++;
+        carried->tell_start |=
+            kymo_arguments_number(cutter->cut.trace, slice->arguments, BEGAN_ARGUMENT) != 0;
+    }
+    return kymo_error_unless(carried);
+}
+
+static bool note_selection(struct cutter *cutter)
+{
+    struct kymo_cut *cut = &cutter->cut;
+    const struct kymo_selection *selection = cutter->selection;
+    bool ok = true;
+    cut->is_narrowed = selection->processes;
+    KYMO_ARRAY_FOREACH(process, &cut->trace->processes)
+        if (kymo_selection_has_process(selection, *process))
+            ok = ok && kymo_map_put_number(&cut->pids, (uint32_t)(*process)->pid, true);
+    KYMO_ARRAY_FOREACH(thread, &cut->trace->threads)
+        if (kymo_selection_has_thread(selection, *thread))
+            ok = ok && kymo_map_put_number(&cut->tids, (uint32_t)(*thread)->tid, true);
+    KYMO_ARRAY_FOREACH(read, &cut->trace->tracks) {
+        struct track *track =
+            KYMO_ARRAY_BY_KEY(&cutter->tracks, &cutter->track_places, (*read)->uuid);
+        const struct kymo_trace_process *process = kymo_track_process(*read);
+        if (!track)
+            return false;
+        if (!(*read)->uuid)
+            continue;
+        track->read = *read;
+        track->is_unwanted = process && !kymo_selection_has_process(selection, process);
+    }
+    return ok;
+}
+
+static struct track *find_track(const struct cutter *cutter, uint64_t uuid)
+{
+    size_t place = kymo_map_get_number(&cutter->track_places, uuid);
+    return place ? &cutter->tracks.items[place - 1] : NULL;
+}
+
+/* Writes what the window inherits: the value of each counter, and the thread on each CPU. */
+static void release_held(struct cutter *cutter)
+{
+    struct kymo_cut *cut = &cutter->cut;
+    struct kymo_buffer *out = &cut->writer.packets;
+    cutter->has_released = true;
+    kymo_cut_release_switches(cut);
+    KYMO_ARRAY_FOREACH(track, &cutter->tracks) {
+        if (!track->held.number || !track->read)
+            continue;
+        size_t packet = kymo_packet_begin(&cut->writer, KYMO_SEQUENCE_PLAIN, cut->from_ns);
+        size_t event = kymo_proto_begin(out, PB_PACKET_TRACK_EVENT);
+        kymo_proto_uint(out, PB_EVENT_TYPE, PB_TYPE_COUNTER);
+        kymo_proto_uint(out, PB_EVENT_TRACK_UUID, track->read->uuid);
+        if (track->held.number == PB_EVENT_COUNTER_DOUBLE)
+            kymo_proto_fixed64(out, PB_EVENT_COUNTER_DOUBLE, track->held.value);
+        else
+            kymo_proto_uint(out, PB_EVENT_COUNTER_VALUE, track->held.value);
+        kymo_proto_end(out, event);
+        kymo_packet_end(&cut->writer, packet);
+        track->held.number = 0;
+    }
+}
+
+static bool is_text(struct kymo_cursor bytes, const char *text)
+{
+    return kymo_cursor_left(&bytes) == strlen(text) && memcmp(bytes.at, text, strlen(text)) == 0;
+}
+
+struct event {
+    uint64_t type, uuid;
+    struct kymo_wire_field value;
+    struct kymo_cursor name, category;
+};
+
+static inline struct event parse_event(struct kymo_cursor bytes, uint64_t default_track)
+{
+    struct event event = { .uuid = default_track };
+    KYMO_WIRE_FOREACH(field, &bytes) {
+        if (field.number == PB_EVENT_TYPE)
+            event.type = field.value;
+        else if (field.number == PB_EVENT_TRACK_UUID)
+            event.uuid = field.value;
+        else if (field.number == PB_EVENT_NAME)
+            event.name = field.bytes;
+        else if (field.number == PB_EVENT_CATEGORY)
+            event.category = field.bytes;
+        else if (field.number == PB_EVENT_COUNTER_VALUE || field.number == PB_EVENT_COUNTER_DOUBLE)
+            event.value = field;
+    }
+    return event;
+}
+
+/* Whether an event outside the window moves to its edge, and if so whether to note its time. */
+static bool is_carried(struct cutter *cutter, const struct event *event, uint64_t time_ns,
+                       bool *note_time)
+{
+    *note_time = true;
+    /* What the recorder says of the whole recording holds for any part of it. */
+    if (event->type == PB_TYPE_INSTANT)
+        return is_text(event->category, KYMO_CATEGORY_RECORDER) &&
+               !is_text(event->name, "trigger") && !is_text(event->name, "loss");
+    if (event->type != PB_TYPE_BEGIN || time_ns > cutter->cut.to_ns)
+        return false;
+    uint64_t key[] = { event->uuid, time_ns };
+    uint32_t id = kymo_intern_find(&cutter->carried_ids, key, sizeof(key));
+    if (!id || !cutter->carried.items[id].count)
+        return false;
+    cutter->carried.items[id].count--;
+    *note_time = !cutter->carried.items[id].tell_start;
+    return true;
+}
+
+static bool cut_event(struct cutter *cutter, struct packet *packet)
+{
+    struct kymo_cut *cut = &cutter->cut;
+    struct kymo_buffer *out = &cut->writer.packets;
+    struct kymo_cursor bytes = packet->payload.bytes;
+    uint64_t time_ns = packet->time_ns;
+    bool note_time = false;
+    if (cut->is_narrowed || time_ns <= cut->from_ns || time_ns > cut->to_ns) {
+        struct event event = parse_event(bytes, packet->sequence->default_track);
+        struct track *track = find_track(cutter, event.uuid);
+        if (track && track->is_unwanted)
+            return false;
+        bool is_early_value = track && event.type == PB_TYPE_COUNTER && time_ns <= cut->from_ns;
+        if (is_early_value && !track->is_incremental) {
+            track->held = event.value;
+            return false;
+        }
+        if (!kymo_cut_has_time(cut, time_ns) && !is_early_value &&
+            !is_carried(cutter, &event, time_ns, &note_time))
+            return false;
+    }
+    kymo_buffer_append(out, bytes.at, kymo_cursor_left(&bytes));
+    packet->time_ns = KYMO_MIN(KYMO_MAX(time_ns, cut->from_ns), cut->to_ns);
+    if (note_time) {
+        size_t annotation = kymo_proto_begin(out, PB_EVENT_ANNOTATION);
+        kymo_proto_string(out, PB_ANNOTATION_NAME, BEGAN_ARGUMENT);
+        kymo_proto_uint(out, PB_ANNOTATION_INT, time_ns);
+        kymo_proto_end(out, annotation);
+    }
+    return true;
+}
+
+static bool wants_descriptor(const struct cutter *cutter, struct kymo_cursor bytes)
+{
+    struct kymo_wire_message fields = kymo_wire_parse(bytes);
+    struct track *track = find_track(cutter, fields.at[PB_TRACK_UUID].value);
+    const struct track *parent = find_track(cutter, fields.at[PB_TRACK_PARENT_UUID].value);
+    if (!track)
+        return true;
+    track->is_incremental =
+        kymo_wire_parse(fields.at[PB_TRACK_COUNTER].bytes).at[RD_COUNTER_IS_INCREMENTAL].value;
+    track->is_unwanted |= parent && parent->is_unwanted;
+    return !track->is_unwanted;
+}
+
+/* In the process tree and in process statistics, each entry starts with a pid or a tid. */
+static void cut_tasks(struct kymo_cut *cut, struct kymo_cursor list, bool has_threads)
+{
+    const uint8_t *start;
+    KYMO_CUT_FOREACH(entry, start, &list)
+    {
+        uint64_t id = kymo_wire_parse(entry.bytes).at[PB_TREE_PROCESS_PID].value;
+        bool is_thread = has_threads && entry.number == PB_TREE_THREAD;
+        if (!cut->is_narrowed || !entry.bytes.at ||
+            kymo_map_get_number(is_thread ? &cut->tids : &cut->pids, id))
+            kymo_cut_copy(cut, start, &list);
+    }
+}
+
+/* Writes the payload's fields, and may move the packet's time. False if it is not wanted. */
+static bool cut_payload(struct cutter *cutter, struct packet *packet)
+{
+    struct kymo_cut *cut = &cutter->cut;
+    struct kymo_cursor bytes = packet->payload.bytes;
+    bool wanted = !packet->time_ns || kymo_cut_has_time(cut, packet->time_ns);
+    switch (packet->payload.number) {
+    case PB_PACKET_TRACK_EVENT:
+        return cut_event(cutter, packet);
+    case PB_PACKET_FTRACE_EVENTS:
+        return kymo_cut_bundle(cut, bytes);
+    case PB_PACKET_PROCESS_TREE:
+        cut_tasks(cut, bytes, true);
+        return true;
+    case PB_PACKET_PROCESS_STATS:
+        cut_tasks(cut, bytes, false);
+        return wanted;
+    case PB_PACKET_PERF_SAMPLE:
+        wanted &= kymo_cut_has_tid(cut, kymo_wire_parse(bytes).at[PB_SAMPLE_TID].value);
+        break;
+    case PB_PACKET_TRACK_DESCRIPTOR:
+        wanted = wants_descriptor(cutter, bytes);
+        break;
+    case RD_PACKET_SERVICE_EVENT: /* the others make Perfetto refuse what is moved in time */
+        wanted = kymo_wire_parse(bytes).at[RD_SERVICE_TRACING_STARTED].value;
+        break;
+    case PB_PACKET_SYSTEM_INFO:
+    case PB_PACKET_FTRACE_STATS:
+    case RD_PACKET_CPU_INFO:
+    case RD_PACKET_TRACE_CONFIG:
+    case RD_PACKET_TRACE_STATS:
+        wanted = true;
+        break;
+    case RD_PACKET_UUID: /* the UI caches traces by it */
+        return false;
+    default:
+        break;
+    }
+    if (wanted)
+        kymo_buffer_append(&cut->writer.packets, bytes.at, kymo_cursor_left(&bytes));
+    return wanted;
+}
+
+static void cut_defaults(struct kymo_cut *cut, struct kymo_cut_sequence *sequence,
+                         struct kymo_cursor defaults)
+{
+    const uint8_t *start;
+    size_t message = kymo_proto_begin(&cut->writer.packets, PB_PACKET_DEFAULTS);
+    KYMO_CUT_FOREACH(field, start, &defaults)
+    {
+        if (field.number == PB_DEFAULTS_TRACK_EVENT)
+            sequence->default_track = kymo_wire_parse(field.bytes).at[PB_EVENT_TRACK_UUID].value;
+        if (field.number != PB_DEFAULTS_TIMESTAMP_CLOCK)
+            kymo_cut_copy(cut, start, &defaults);
+    }
+    kymo_proto_end(&cut->writer.packets, message);
+}
+
+/* Writes all of a packet but its time and payload. */
+static bool cut_envelope(struct cutter *cutter, struct kymo_cursor bytes, struct packet *packet)
+{
+    struct kymo_cut *cut = &cutter->cut;
+    struct kymo_cursor defaults = { 0 }, interned = { 0 };
+    uint64_t sequence_id = 0;
+    bool clears = false;
+    const uint8_t *start;
+    KYMO_CUT_FOREACH(field, start, &bytes)
+    {
+        if (field.number == PB_PACKET_DEFAULTS) {
+            defaults = field.bytes;
+        } else if (field.number == PB_PACKET_INTERNED_DATA) {
+            interned = field.bytes;
+        } else if (field.bytes.at || field.number == PB_PACKET_KYMO_WATERMARK) {
+            packet->payload = field;
+        } else if (field.number != PB_PACKET_TIMESTAMP &&
+                   field.number != PB_PACKET_TIMESTAMP_CLOCK) {
+            kymo_cut_copy(cut, start, &bytes);
+            sequence_id = field.number == PB_PACKET_SEQUENCE ? field.value : sequence_id;
+            clears |= (field.number == PB_PACKET_SEQUENCE_FLAGS ||
+                       field.number == RD_PACKET_STATE_CLEARED) &&
+                      (field.value & PB_SEQUENCE_CLEARED);
+            packet->changes_state |= field.number == PB_PACKET_PREVIOUS_DROPPED;
+        }
+    }
+    packet->sequence = KYMO_ARRAY_BY_KEY(&cutter->sequences, &cutter->sequence_places, sequence_id);
+    if (!kymo_cut_check(cut, packet->sequence))
+        return false;
+    packet->changes_state |= clears || defaults.at || interned.at;
+    if (clears)
+        packet->sequence->default_track = 0;
+    if (defaults.at)
+        cut_defaults(cut, packet->sequence, defaults);
+    if (interned.at) {
+        size_t message = kymo_proto_begin(&cut->writer.packets, PB_PACKET_INTERNED_DATA);
+        if (cut->hooks->name_frame)
+            kymo_cut_name_frames(cut, packet->sequence, interned);
+        else
+            kymo_buffer_append(&cut->writer.packets, interned.at, kymo_cursor_left(&interned));
+        kymo_proto_end(&cut->writer.packets, message);
+    }
+    return true;
+}
+
+static void pass_watermark(struct cutter *cutter, uint64_t time_ns)
+{
+    struct kymo_cut *cut = &cutter->cut;
+    if (time_ns <= cut->from_ns)
+        return;
+    if (!cutter->has_released)
+        release_held(cutter);
+    size_t packet = kymo_proto_begin(&cut->writer.packets, PB_TRACE_PACKET);
+    kymo_proto_uint(&cut->writer.packets, PB_PACKET_KYMO_WATERMARK, KYMO_MIN(time_ns, cut->to_ns));
+    kymo_packet_end(&cut->writer, packet);
+}
+
+static void cut_packet(void *context, struct kymo_cursor bytes, uint64_t time_ns)
+{
+    struct cutter *cutter = context;
+    struct kymo_buffer *out = &cutter->cut.writer.packets;
+    struct packet packet = { .time_ns = time_ns };
+    size_t before_packet = out->size, message = kymo_proto_begin(out, PB_TRACE_PACKET);
+    if (!cut_envelope(cutter, bytes, &packet))
+        return;
+    if (packet.payload.number == PB_PACKET_KYMO_WATERMARK) {
+        out->size = before_packet;
+        pass_watermark(cutter, packet.payload.value);
+        return;
+    }
+    size_t before_payload = out->size, payload = kymo_proto_begin(out, packet.payload.number);
+    if (packet.payload.number && cut_payload(cutter, &packet)) {
+        kymo_proto_end(out, payload);
+        if (packet.time_ns)
+            kymo_proto_uint(out, PB_PACKET_TIMESTAMP, packet.time_ns);
+    } else if (packet.changes_state) {
+        out->size = before_payload;
+    } else {
+        out->size = before_packet;
+        return;
+    }
+    kymo_packet_end(&cutter->cut.writer, message);
+}
+
+static void relay_progress(void *context, double share)
+{
+    const struct kymo_read_hooks *hooks = ((struct cutter *)context)->cut.hooks;
+    if (hooks->progress)
+        hooks->progress(hooks->context, share);
+}
+
+static struct kymo_error *check_writer(void *context,
+                                       KYMO_UNUSED const struct kymo_trace_event *event)
+{
+    struct kymo_writer *writer = &((struct cutter *)context)->cut.writer;
+    return KYMO_UNLIKELY(writer->failure) ? kymo_writer_flush(writer) : NULL;
+}
+
+struct kymo_error *kymo_export_perfetto(struct kymo_export *export)
+{
+    const struct kymo_query *query = export->query;
+    KYMO_AUTO(cutter_deinit)
+    struct cutter cutter = { .cut = { .trace = &export->summary.trace, .hooks = &query->hooks },
+                             .selection = &export->summary.selection };
+    struct kymo_visitor visitor = { .slice = query->from.is_set ? note_slice : NULL };
+    struct kymo_error *err = kymo_export_walk(export, &visitor, &cutter);
+    if (err)
+        return err;
+    cutter.cut.from_ns = query->from.is_set ? cutter.selection->from_ns : 0;
+    cutter.cut.to_ns = query->to.is_set ? cutter.selection->to_ns : UINT64_MAX;
+    if (!note_selection(&cutter))
+        return kymo_error_no_memory();
+
+    KYMO_AUTO_BUFFER struct kymo_buffer first = { 0 };
+    kymo_buffer_append(&first, KYMO_EXPORT_PERFETTO_START, strlen(KYMO_EXPORT_PERFETTO_START));
+    err = kymo_export_flush(export, &first);
+    if (!err)
+        err = kymo_writer_init(&cutter.cut.writer, export->fd, export->name, KYMO_COMPRESS_DEFLATE);
+    KYMO_AUTO(kymo_trace_deinit) struct kymo_trace again = { 0 };
+    struct kymo_read_hooks hooks = { .progress = relay_progress,
+                                     .packet = cut_packet,
+                                     .context = &cutter };
+    if (!err)
+        err = kymo_trace_read(&again, query->path, &hooks, check_writer, &cutter);
+    if (err)
+        return err;
+    release_held(&cutter);
+    return kymo_writer_flush(&cutter.cut.writer);
+}

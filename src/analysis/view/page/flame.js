@@ -1,0 +1,129 @@
+// A flame graph, with callers above. Only frames that are wide enough to see become elements.
+/* global element, explain, share */
+/* exported flameGraph */
+'use strict';
+
+/**
+ * @typedef {object} Frame
+ * @property {string} name
+ * @property {number} weight with all that it called
+ * @property {boolean} inKernel
+ * @property {number} depth
+ * @property {Frame | undefined} parent
+ * @property {Frame[]} children
+ */
+
+/** @typedef {{nodes: number[], names: string[], total: number}} FlameData */
+
+/** Parents come before their children. @param {FlameData} data */
+function unpackFrames({nodes, names, total}) {
+  /** @type {Frame[]} */
+  const frames = [
+    {name: 'all', weight: total, inKernel: false, depth: 0, parent: undefined, children: []},
+  ];
+  for (let at = 0; at < nodes.length; at += 4) {
+    const parent = frames[nodes[at]];
+    const frame = {
+      name: names[nodes[at + 1]] || '[unknown]',
+      inKernel: nodes[at + 2] === 1,
+      weight: nodes[at + 3],
+      depth: parent.depth + 1,
+      parent,
+      children: [],
+    };
+    parent.children.push(frame);
+    frames.push(frame);
+  }
+  for (const frame of frames) frame.children.sort((a, b) => b.weight - a.weight);
+  return frames;
+}
+
+/** A function keeps its colour wherever it appears. @param {Frame} frame @param {number} hue */
+function frameColour({name, inKernel, depth}, hue) {
+  if (depth < 2) return '#c9d0dc';
+  let hash = 0;
+  for (const character of name) hash = (hash * 31 + character.charCodeAt(0)) % 1009;
+  return inKernel ? `hsl(${125 + hash % 30} 38% ${72 + hash % 9}%)` :
+                    `hsl(${hue + hash % 36} 88% ${68 + hash % 11}%)`;
+}
+
+/** The weight under frames that match; recursion counts once. @param {Frame} top @param {(name: string) => boolean} matches */
+function matchedWeight(top, matches) {
+  let weight = 0;
+  for (const pending = [top]; pending.length;) {
+    const frame = /** @type {Frame} */ (pending.pop());
+    if (frame.depth && matches(frame.name)) weight += frame.weight;
+    else for (const child of frame.children) pending.push(child);
+  }
+  return weight;
+}
+
+/** @param {FlameData} data @param {(weight: number) => string} format @param {number} hue */
+function flameGraph(data, format, hue) {
+  const ROW = 19, NARROWEST = 0.001;
+  const [root] = unpackFrames(data);
+  const input = element('input', {'type': 'search', 'placeholder': 'Search', 'aria-label': 'Search'});
+  const status = element('span', {class: 'faint', role: 'status'});
+  const reset = element('button', {}, 'Reset zoom');
+  const canvas = element('div', {});
+  let top = root;
+
+  /** @param {string} name */
+  const matches = (name) => name.toLowerCase().includes(input.value.toLowerCase());
+
+  /** @param {Frame} frame @param {number} left @param {number} width as shares of the graph */
+  function place(frame, left, width) {
+    const node = element('div', {class: 'frame'}, width > 0.015 && frame.name);
+    node.classList.toggle('above', frame.depth < top.depth);
+    node.classList.toggle('match', frame !== root && matches(frame.name));
+    Object.assign(node.style, {
+      left: `${100 * left}%`,
+      width: `${100 * width}%`,
+      top: `${frame.depth * ROW}px`,
+      background: frameColour(frame, hue),
+    });
+    node.onclick = () => draw(frame);
+    canvas.append(explain(node, () => [
+      frame.inKernel ? `${frame.name} (kernel)` : frame.name,
+      `${format(frame.weight)}, ${share(frame.weight, root.weight)} of all`,
+    ]));
+  }
+
+  /** @param {Frame} zoomed */
+  function draw(zoomed) {
+    top = zoomed;
+    canvas.replaceChildren();
+    for (let frame = top.parent; frame; frame = frame.parent) place(frame, 0, 1);
+    let deepest = 0;
+    const pending = [{frame: top, left: 0}];
+    for (const {frame, left} of pending) {
+      place(frame, left, frame.weight / top.weight);
+      deepest = frame.depth;
+      let next = left;
+      for (const child of frame.children) {
+        if (child.weight < top.weight * NARROWEST) break;
+        pending.push({frame: child, left: next});
+        next += child.weight / top.weight;
+      }
+    }
+    canvas.style.height = `${(deepest + 1) * ROW}px`;
+    canvas.className = input.value ? 'searching' : '';
+    reset.disabled = top === root;
+    const matched = input.value ? matchedWeight(root, matches) : 0;
+    status.textContent = input.value ? `${share(matched, root.weight)} matches: ${format(matched)}` :
+                                       'Click a frame to zoom in. The kernel’s frames are green.';
+  }
+
+  input.oninput = () => draw(top);
+  reset.onclick = () => draw(root);
+  draw(root);
+  return {
+    node: element('div', {}, element('div', {class: 'tools'}, input, status, reset),
+        element('div', {class: 'frames'}, canvas)),
+    /** @param {string} text */
+    search(text) {
+      input.value = text;
+      draw(root);
+    },
+  };
+}
