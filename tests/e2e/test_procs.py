@@ -123,6 +123,7 @@ def test_without_root_short_processes_are_still_named(nobody):
 
 @pytest.mark.plain
 def test_all_of_many_short_threads_are_grouped():
+    need_root()
     trace = record_procs("any", program("procs-load"), "churn", 20000, input="")
     assert trace.result.summary["procs"].lost == 0
     assert trace.value("select count(*) from thread join process using (upid) where pid = ?",

@@ -74,7 +74,7 @@ def test_without_sched_threads_get_their_cpu_time():
 def test_a_dump_has_the_last_hour_inside_its_window():
     watcher = start(program("kymo"), "watch", "--dir", "dumps", "--keep", "1s", "--after", 0,
                     "--memory", "8M", "--sources", "procs,system", "--on", "exit", "--",
-                    "sh", "-c", f"sleep 2 | {program('procs-load')} hold 32 & sleep 1.9")
+                    "sh", "-c", f"sleep 30 | {program('procs-load')} hold 32 & sleep 1.9")
     trace = Trace(watcher.wait_for(r"saved (\S+)")[1]).assert_healthy()
     assert trace.value("select end_ts - start_ts from trace_bounds") < 1.5e9
     assert len(values(trace, "last hour: available memory")) == 2

@@ -2,13 +2,17 @@
 
 #include <event2/event.h>
 #include <signal.h>
+#include <sys/sysinfo.h>
 
 #include "recorder/recorder.h"
 #include "sources/perf/feed.h"
 #include "sources/procfs/connector.h"
 #include "sources/procfs/scan.h"
 
-#define RING_SIZE (64 * KYMO_KIB)
+/* Rings start at the smaller size where CPUs are many, or where users share locked memory. */
+#define SMALL_RING (64 * KYMO_KIB)
+#define LARGE_RING (256 * KYMO_KIB)
+#define FEW_CPUS 16
 #define RING_LIMIT (2 * KYMO_MIB)
 #define EXEC_LASTS_NS KYMO_MILLISECOND
 #define POLL_NS (10 * KYMO_MILLISECOND)
@@ -235,7 +239,7 @@ static struct kymo_error *create_perf(struct procs *procs)
         .target = &machine,
         .events = &event,
         .event_count = 1,
-        .ring_size = RING_SIZE,
+        .ring_size = geteuid() == 0 && get_nprocs_conf() <= FEW_CPUS ? LARGE_RING : SMALL_RING,
         .ring_limit = RING_LIMIT,
         .prompt = !procs->connector,
     };
@@ -334,7 +338,7 @@ static void reduce(struct kymo_source *source, enum kymo_flush flush)
     if (procs->polling && procs->target->kind == KYMO_TARGET_COMMAND && !procs->lives.earliest_ns)
         procs->lives.earliest_ns = procs->released_ns;
     uint64_t complete_ns = read_feeds(procs, flush);
-    if (procs->scan_due)
+    if (procs->scan_due && flush)
         scan(procs);
     if (procs->polling)
         kymo_poller_poll(&procs->poller, false);
