@@ -12,15 +12,15 @@ elseif(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|aarch64)$")
     set(obstacle "the programs do not know ${CMAKE_SYSTEM_PROCESSOR}")
 endif()
 
+set(uses base trace image recorder sources/sched sources/perf)
 if(obstacle)
     message(STATUS "Leaving out the BPF back end of sched, and waits: ${obstacle}")
-    kymo_folder(USES base recorder EXCLUDE "/(probe|traits|sched|waits/[a-z_]*|[a-z]*\\.bpf)\\.c$")
+    kymo_folder(USES ${uses} EXCLUDE "/(probe|probe\\.bpf|traits|sched|feed|source)\\.c$")
     target_compile_definitions(kymo_bpf PRIVATE KYMO_BPF_OBSTACLE="${obstacle}")
     return()
 endif()
 
-kymo_folder(USES base trace image recorder sources/sched sources/perf PACKAGES libbpf
-            EXCLUDE "(/absent|\\.bpf)\\.c$")
+kymo_folder(USES ${uses} PACKAGES libbpf EXCLUDE "(/absent|\\.bpf)\\.c$")
 
 # The kernel's headers for this machine are in a folder that clang does not search for BPF.
 set(folders ${libbpf_INCLUDE_DIRS} ${CMAKE_C_IMPLICIT_INCLUDE_DIRECTORIES})

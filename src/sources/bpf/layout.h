@@ -12,12 +12,13 @@ struct kymo_bpf_settings {
     __u8 with_waits;
     __u8 switch_has_state; /* sched_switch passes the state that the scheduler acted on */
     __u8 has_resume;       /* sched_exit_tp exists */
+    __u8 has_cast;         /* bpf_rdonly_cast() does */
 };
 
 /* Scheduling */
 
 enum kymo_bpf_kind {
-    KYMO_BPF_END, /* never in a ring */
+    KYMO_BPF_END, /* no event */
     /*
      * Tells who has the CPU, when that is not the task of the last switch as it was then. In place
      * of a time it has the ring's `lost`, and `detail` says whether events are missing before it.

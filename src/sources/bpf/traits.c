@@ -94,6 +94,7 @@ struct kymo_error *kymo_traits_read(struct kymo_bpf_settings *settings, bool *ca
         variable(btf, per_cpu, "local_interrupt_disable_state") ? HARDIRQ_MASK_MOVED : HARDIRQ_MASK;
     settings->switch_has_state = arguments_of(btf, "btf_trace_sched_switch") >= 4;
     settings->has_resume = arguments_of(btf, "btf_trace_sched_exit_tp") > 0;
+    settings->has_cast = find(btf, "bpf_rdonly_cast", BTF_KIND_FUNC) != NULL;
     *can_wait = has_helper(btf, "BPF_FUNC_task_pt_regs");
     btf__free(btf);
     if (!located)

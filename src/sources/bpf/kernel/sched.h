@@ -1,11 +1,17 @@
 /* SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only */
 /*
  * Writes scheduling events to this CPU's ring. Every context switch of the machine pays for this
- * code, and a helper call costs more than all the rest of it, so the usual path makes none.
+ * code, and a helper call costs more than all the rest of it, so the usual path only reads the
+ * clock.
  */
 #pragma once
 
 #include "sources/bpf/kernel/types.h"
+
+#define BATCH 128
+
+/* Turns into a plain load what would otherwise be a helper call. Linux 6.2 has it. */
+extern void *bpf_rdonly_cast(const void *address, __u32 type) __ksym __weak;
 
 /* The recorder sets both sizes. */
 struct {
@@ -29,17 +35,23 @@ static __always_inline struct kymo_bpf_ring *own_ring(void)
 
 static __always_inline __u32 preempt_count(struct kymo_bpf_ring *ring)
 {
-    struct task_struct *current;
 #ifdef KYMO_aarch64
     (void)ring;
-    current = (void *)bpf_get_current_task();
+    struct task_struct *current = (void *)bpf_get_current_task();
     return BPF_CORE_READ(current, thread_info.preempt_count);
 #else
     /* Not every kernel tells the address of a per-CPU variable, but each task knows one. */
     if (unlikely(!ring->preempt_count_address)) {
-        current = (void *)bpf_get_current_task();
+        struct task_struct *current = (void *)bpf_get_current_task();
         ring->preempt_count_address =
             (__u64)BPF_CORE_READ(current, se.cfs_rq, rq) + settings.preempt_count_distance;
+    }
+    if (settings.has_cast) {
+        /* Any 32-bit field will do, laid over the count. */
+        struct task_struct *overlay = bpf_rdonly_cast(
+            (void *)ring->preempt_count_address - bpf_core_field_offset(struct task_struct, flags),
+            bpf_core_type_id_kernel(struct task_struct));
+        return overlay->flags;
     }
     __u32 count;
     bpf_probe_read_kernel(&count, sizeof(count), (void *)ring->preempt_count_address);
@@ -71,8 +83,8 @@ static __always_inline bool describes(const struct kymo_bpf_event *event, struct
 }
 
 /*
- * Takes the ring if it has room for an event and a KYMO_BPF_CURRENT; else counts a loss. Kernels
- * before 6.1 let an interrupt run a program that is already running.
+ * Takes the ring if it has room for an event, a KYMO_BPF_CURRENT and a batch; else counts a loss.
+ * Kernels before 6.1 let an interrupt run a program that is already running.
  */
 static __always_inline bool ring_enter(struct kymo_bpf_ring *ring)
 {
@@ -80,7 +92,7 @@ static __always_inline bool ring_enter(struct kymo_bpf_ring *ring)
         SHARED(ring->busy) = true;
         barrier();
         /* Pairs with the recorder's release of `tail`: the records before it have been copied. */
-        if (likely(ring->head - SHARED(ring->tail) < settings.ring_records - 1))
+        if (likely(ring->head - SHARED(ring->tail) < settings.ring_records - BATCH - 2))
             return true;
         SHARED(ring->busy) = false;
     }
@@ -94,6 +106,22 @@ static __always_inline struct kymo_bpf_event *ring_slot(struct kymo_bpf_ring *ri
     return &ring->events[ring->head & (settings.ring_records - 1)];
 }
 
+/*
+ * A context switch waits for every store before it, so each cache miss in the ring would be paid
+ * in full. Claiming a batch's lines at once lets their misses overlap.
+ */
+static __always_inline void begin_batch(struct kymo_bpf_ring *ring, __u64 head)
+{
+    struct kymo_bpf_event *batch = &ring->events[head & (settings.ring_records - BATCH)];
+#pragma unroll
+    for (int i = 0; i < BATCH; i += 2)
+        SHARED(batch[i].kind) = KYMO_BPF_END;
+    if (head % (settings.ring_records / 4) == 0) {
+        __u64 nothing = 0;
+        bpf_ringbuf_output(&bell, &nothing, sizeof(nothing), BPF_RB_FORCE_WAKEUP);
+    }
+}
+
 static __always_inline void ring_advance(struct kymo_bpf_ring *ring)
 {
     __u64 head = ring->head + 1;
@@ -104,10 +132,8 @@ static __always_inline void ring_advance(struct kymo_bpf_ring *ring)
     barrier();
     SHARED(ring->head) = head;
 #endif
-    if (unlikely(head % (settings.ring_records / 4) == 0)) {
-        __u64 nothing = 0;
-        bpf_ringbuf_output(&bell, &nothing, sizeof(nothing), BPF_RB_FORCE_WAKEUP);
-    }
+    if (unlikely(head % BATCH == 0))
+        begin_batch(ring, head);
 }
 
 static __always_inline void ring_leave(struct kymo_bpf_ring *ring)

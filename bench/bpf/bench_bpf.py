@@ -1,0 +1,151 @@
+"""What tracing costs the workload: a storm of context switches, and a real server."""
+
+import math
+import os
+import re
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import NormalDist, fmean, stdev
+
+from benchlib import (
+    WITH_TRACEFS, Process, Row, Unavailable, interleave, lower_quartile, median, need_program,
+    perfetto, program, run, wait_until,
+)
+
+PIPE_SESSIONS, PIPE_RUNS, PIPE_ROUNDS = 4, 10, 15_000
+REDIS_SESSIONS, REDIS_REQUESTS = 100, 30_000
+
+COMPRESSIONS = ("deflate", "none")
+
+PERFETTO_SCHED = """
+buffers { size_kb: 65536 }
+data_sources { config { name: "linux.ftrace" ftrace_config {
+  ftrace_events: "sched/sched_switch"
+  ftrace_events: "sched/sched_waking"
+  compact_sched { enabled: true }
+  buffer_size_kb: 16384
+} } }
+"""
+
+
+@dataclass
+class Session:
+    round_ns: list[float]
+    cpu_s: float = 0
+    events: int = 0
+
+
+def need_root() -> None:
+    if os.geteuid() != 0:
+        raise Unavailable("BPF needs root")
+
+
+def pipe_runs() -> list[float]:
+    command = ["taskset", "-c", "0", need_program("perf"), "bench", "sched", "pipe",
+               "-l", str(PIPE_ROUNDS)]
+    return [1000 * float(re.findall(r"([\d.]+) usecs/op", run(*command).stdout)[0])
+            for _ in range(PIPE_RUNS)]
+
+
+def pipe_under_kymo(compression: str) -> Session:
+    with Process(program("kymo"), "record", "-o", "kymo.pftrace", "--sources", "sched",
+                 "--sched-backend", "bpf", "--compress", compression, "--",
+                 "sh", "-c", "echo ready; exec sleep 600") as kymo:
+        wait_until(lambda: "ready" in kymo.output()[0])
+        before_s = kymo.cpu_s()
+        rounds = pipe_runs()
+        usage = kymo.stop()
+    events, lost = usage.summary["sched"]
+    if lost:
+        raise RuntimeError(f"kymo lost {lost} events")
+    return Session(rounds, usage.own_cpu_s - before_s, events)
+
+
+def pipe_under_perfetto(compression: str) -> Session:
+    setting = "compression_type: COMPRESSION_TYPE_DEFLATE" if compression == "deflate" else ""
+    with perfetto(PERFETTO_SCHED + setting) as recording:
+        rounds = pipe_runs()
+    return Session(rounds, recording.cpu_s)
+
+
+def bench_pipe() -> Iterator[Row]:
+    need_root()
+    tracers = {"kymo": pipe_under_kymo, "Perfetto": pipe_under_perfetto}
+    sessions = interleave(PIPE_SESSIONS, {
+        "untraced": lambda: Session(pipe_runs() + pipe_runs()),
+        **{f"{name} {compression}": partial(tracer, compression)
+           for compression in COMPRESSIONS for name, tracer in tracers.items()},
+    })
+
+    def of(prefix: str) -> list[Session]:
+        return [one for name in sessions if name.startswith(prefix) for one in sessions[name]]
+
+    def round_ns(prefix: str) -> float:
+        return lower_quartile(ns for session in of(prefix) for ns in session.round_ns)
+
+    added = {name: round_ns(name) - round_ns("untraced") for name in tracers}
+    yield Row("Time added to a round of `perf bench sched pipe`", added["kymo"], "ns",
+              {"Perfetto": added["Perfetto"], "an untraced round": round_ns("untraced")},
+              at_most=added["Perfetto"] / 2)
+
+    events = median(session.events for session in of("kymo"))
+    for compression in COMPRESSIONS:
+        cpu = {name: median(one.cpu_s for one in of(f"{name} {compression}")) * 1e9 / events
+               for name in tracers}
+        total = {name: added[name] * PIPE_RUNS * PIPE_ROUNDS / events + cpu[name] for name in cpu}
+        yield Row(f"Recorder CPU per event, compression {compression}", cpu["kymo"], "ns",
+                  {"Perfetto": cpu["Perfetto"]})
+        yield Row("The same plus added time", total["kymo"], "ns",
+                  {"Perfetto": total["Perfetto"]}, at_most=0.4 * total["Perfetto"])
+
+
+def redis_session(watched: bool) -> float:
+    """Requests a second, from a new server that has been warmed up."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    Path("dumps").mkdir(exist_ok=True)
+    watch = [*WITH_TRACEFS, program("kymo"), "watch", "--dir", "dumps", "--"] if watched else []
+
+    def load() -> float:
+        table = run(need_program("redis-benchmark"), "-h", "127.0.0.1", "-p", port, "-t", "get",
+                    "-n", REDIS_REQUESTS, "--csv").stdout
+        return float(re.findall(r'"GET","([\d.]+)"', table)[0])
+
+    with Process(*watch, need_program("redis-server"), "--bind", "127.0.0.1", "--port", port,
+                 "--save", "") as server:
+        wait_until(lambda: "Ready to accept" in server.output()[0])
+        load()
+        rate = load()
+        messages = server.stop().stderr
+    if "left out" in messages or "used ftrace" in messages:
+        raise Unavailable(f"kymo watch lacks a default source:\n{messages}")
+    return rate
+
+
+def redis_rates(sessions: int) -> dict[str, list[float]]:
+    return interleave(sessions, {"untraced": partial(redis_session, False),
+                                 "kymo": partial(redis_session, True),
+                                 "control": partial(redis_session, False)})
+
+
+def change(rates: list[float], baselines: list[float]) -> tuple[float, float, float]:
+    """The geometric mean of the paired changes, and its 95% interval, in percent."""
+    logs = [math.log(rate / baseline) for rate, baseline in zip(rates, baselines)]
+    mean, margin = fmean(logs), NormalDist().inv_cdf(0.975) * stdev(logs) / math.sqrt(len(logs))
+    return (100 * math.expm1(mean), 100 * math.expm1(mean - margin),
+            100 * math.expm1(mean + margin))
+
+
+def redis_rows(rates: dict[str, list[float]]) -> Iterator[Row]:
+    for name, label, bound in (("kymo", "under `kymo watch`", -2), ("control", "control", None)):
+        mean, low, high = change(rates[name], rates["untraced"])
+        yield Row(f"Change in redis throughput, {label}", mean, "%",
+                  {"95% from": low, "to": high}, at_least=bound)
+
+
+def bench_redis() -> Iterator[Row]:
+    need_root()
+    yield from redis_rows(redis_rates(REDIS_SESSIONS))
