@@ -94,14 +94,14 @@ def states(result):
 def test_doctor_finds_the_default_sources_working_for_root():
     need_root()
     sources = states(kymo("doctor", "--json"))
-    for name in ("procs", "sched", "stacks", "system"):
+    for name in ("procs", "spans", "sched", "stacks", "waits", "system"):
         assert sources[name]["state"] == "works", sources[name]
     assert re.search(r"^  procs +works ", kymo("doctor").stdout, re.M)
 
 
 def test_doctor_agrees_with_record_without_root(nobody):
     sources = states(nobody.kymo("doctor", "--json"))
-    for name in ("procs", "sched", "stacks", "system"):
+    for name in ("procs", "spans", "sched", "stacks", "waits", "system"):
         problem = sources[name].get("problem")
         result = nobody.kymo("record", "-o", "t", "--sources", name, "--", "true",
                              status=125 if problem else 0)

@@ -15,14 +15,19 @@ static void *nap(void *name)
     return NULL;
 }
 
+static long used_ms(void)
+{
+    struct timespec used;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+    return used.tv_sec * 1000 + used.tv_nsec / 1000000;
+}
+
 static void spin(void)
 {
     KYMO_SCOPE("spin");
-    for (struct timespec used = { 0 }; !used.tv_sec && used.tv_nsec < 200000000;) {
+    for (long until_ms = used_ms() + 200; used_ms() <= until_ms;)
         for (volatile int i = 0; i < 100000; i++) {
         }
-        clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
-    }
 }
 
 int main(void)
