@@ -1,0 +1,8 @@
+# The peers' builds of span.c are made by bench_spans.py, which finds their libraries.
+foreach(kind static shared floor nothing)
+    add_executable(bench-span-${kind} span.c)
+    string(TOUPPER USE_${kind} switch)
+    target_compile_definitions(bench-span-${kind} PRIVATE ${switch})
+    target_link_libraries(bench-span-${kind} PRIVATE
+                          $<IF:$<STREQUAL:${kind},shared>,kymo::shared,kymo::kymo>)
+endforeach()
