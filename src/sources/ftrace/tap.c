@@ -8,7 +8,7 @@
 
 /* Kernel memory for all CPUs of an instance, and as much again in the pool during a burst. */
 #define BUDGET (64 * KYMO_MIB)
-#define WAKE_PERCENT 12
+#define WAKE_PERCENT 20
 #define TIMER_NS (20 * KYMO_MILLISECOND)
 
 static const size_t most_cpu_bytes[] = {

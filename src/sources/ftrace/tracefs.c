@@ -154,6 +154,11 @@ static struct kymo_error *set_up(struct kymo_instance *instance,
     remove_dead_instances(instance->root);
     err = make_folder(instance) ?: list_cpus(instance) ?: read_layout(instance);
     err = err ?: reset_options(instance);
+    /*
+     * Older kernels give the top instance its real buffer when any event is first switched, but
+     * never once any instance has been sized. Other tracers would be left with two pages.
+     */
+    err = err ?: kymo_file_write(instance->folder, "events/enable", "0");
     /* Sized while it is on, since older kernels wait for RCU to size one that is off. */
     err = err ?: set_number(instance, "buffer_size_kb", config->cpu_bytes / KYMO_KIB);
     err = err ?: set_number(instance, "buffer_percent", config->wake_percent);

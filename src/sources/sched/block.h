@@ -1,22 +1,32 @@
 /*
- * The blocks of `sched`: one CPU's switches and wakings, at about five bytes each.
+ * The blocks of `sched`: one CPU's switches and wakings, at five bytes each.
  *
  * A block lists each thread once, with its name and priority, and its records refer to that list.
- * A record is a varint of (task << KYMO_SCHED_KIND_BITS | kind), and for an event two more: the
- * time since the event before, and the state left or the CPU woken on.
+ * Records have one size, so that neither writing nor reading one branches on its values.
  */
 #pragma once
 
 #include "sources/sched/builder.h"
 
-#define KYMO_SCHED_KIND_BITS 3
+/* An event's record, from the low bits: kind, task, state left or CPU woken on, time since the
+ * last. */
+enum {
+    KYMO_SCHED_RECORD_BYTES = 5,
+    KYMO_SCHED_TASK_SHIFT = 3,
+    KYMO_SCHED_DETAIL_SHIFT = 13,
+    KYMO_SCHED_DELTA_SHIFT = 23,
+    KYMO_SCHED_MAX_FIELD = (1 << 10) - 1, /* of task and detail */
+    KYMO_SCHED_MAX_DELTA_NS = (1 << 17) - 1,
+};
+
+#define KYMO_SCHED_RECORD_MASK ((UINT64_C(1) << 8 * KYMO_SCHED_RECORD_BYTES) - 1)
 
 enum kymo_sched_kind {
     KYMO_SCHED_WAKING, /* plus an enum kymo_waking_context */
     KYMO_SCHED_SWITCH = 3,
-    /* These precede an event whose running thread does not follow from the switch before it. */
-    KYMO_SCHED_PREV,
-    KYMO_SCHED_WAKER, /* holds a tid in place of a task */
+    /* These precede an event, and all their bits above the kind are one number. */
+    KYMO_SCHED_TIME,    /* that passed, beyond what the event can hold */
+    KYMO_SCHED_RUNNING, /* a switch's task or a waker's tid, unless the last switch tells it */
 };
 
 struct kymo_sched_task {
@@ -32,7 +42,7 @@ struct kymo_sched_block {
     /* When the thread that runs at the block's start came in; 0 if unknown. It is task 0. */
     uint64_t running_since_ns;
     size_t task_count, size;
-    struct kymo_sched_task tasks[]; /* followed by `size` bytes of records */
+    struct kymo_sched_task tasks[]; /* followed by `size` bytes of records, and 8 of padding */
 };
 
 extern const struct kymo_block_type kymo_sched_block_type;

@@ -44,10 +44,10 @@ void kymo_sched_builder_start(struct kymo_sched_builder *builder)
 }
 
 /* Out of memory, it counts `events` as lost and returns NULL. */
-static inline struct kymo_lane *lane_of(struct kymo_sched_builder *builder, unsigned cpu,
-                                        uint64_t events)
+__attribute__((cold)) static struct kymo_lane *add_lane(struct kymo_sched_builder *builder,
+                                                        unsigned cpu, uint64_t events)
 {
-    while (KYMO_UNLIKELY(cpu >= builder->lanes.count)) {
+    while (cpu >= builder->lanes.count) {
         struct kymo_lane lane = { .cpu = (unsigned)builder->lanes.count };
         if (!KYMO_ARRAY_PUSH(&builder->lanes, lane)) {
             kymo_source_lose(builder->source, events);
@@ -55,6 +55,12 @@ static inline struct kymo_lane *lane_of(struct kymo_sched_builder *builder, unsi
         }
     }
     return &builder->lanes.items[cpu];
+}
+
+static inline struct kymo_lane *lane_of(struct kymo_sched_builder *builder, unsigned cpu,
+                                        uint64_t events)
+{
+    return cpu < builder->lanes.count ? &builder->lanes.items[cpu] : add_lane(builder, cpu, events);
 }
 
 static void name_tasks(struct kymo_sched_builder *builder, struct kymo_sched_block *block)
@@ -84,7 +90,7 @@ static void publish(struct kymo_sched_builder *builder, struct kymo_lane *lane, 
 
 static inline void publish_if_full(struct kymo_sched_builder *builder, struct kymo_lane *lane)
 {
-    if (KYMO_UNLIKELY(lane->records.size >= KYMO_LANE_FULL_BYTES))
+    if (KYMO_UNLIKELY(kymo_lane_is_full(lane)))
         publish(builder, lane, 0);
 }
 
@@ -95,7 +101,7 @@ void kymo_sched_builder_switch(struct kymo_sched_builder *builder, unsigned cpu,
     if (!lane)
         return;
     if (KYMO_UNLIKELY(builder->waits)) {
-        pid_t current = lane->running_since_ns ? lane->running.tid : 0;
+        pid_t current = lane->running_since_ns ? lane->running_tid : 0;
         kymo_wait_rules_switch(builder->waits, cpu, event,
                                event->prev.tid == KYMO_TID_CURRENT ? current : event->prev.tid);
     }
@@ -137,7 +143,7 @@ void kymo_sched_builder_flush(struct kymo_sched_builder *builder, enum kymo_flus
         return;
     KYMO_ARRAY_FOREACH(lane, &builder->lanes) {
         /* A thread may have had its CPU for the whole of a window, with no event to show it. */
-        bool busy = flush == KYMO_FLUSH_SNAPSHOT && lane->running_since_ns && lane->running.tid;
+        bool busy = flush == KYMO_FLUSH_SNAPSHOT && lane->running_since_ns && lane->running_tid;
         if (lane->events || lane->after_gap || busy)
             publish(builder, lane, complete_ns);
     }

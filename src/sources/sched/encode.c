@@ -5,7 +5,6 @@
  * before. This encoder tracks what the reader believes, and where that would be wrong it writes an
  * event in full, or gives the time that it cannot account for to the idle task.
  */
-#include "base/cursor.h"
 #include "sources/ftrace/bundle.h"
 #include "sources/sched/block.h"
 
@@ -49,16 +48,29 @@ struct cpu {
     uint64_t last_ns, next_number;
 };
 
+/* A varint of up to 8 bytes, to be stored in one move. */
+struct varint {
+    uint64_t bytes, size;
+};
+
+/* A task's entries in the columns, worked out once for a block. */
+struct entries {
+    struct varint tid, priority, name;
+    pid_t id;
+};
+
 struct state {
     KYMO_ARRAY(struct cpu) cpus;
     struct kymo_buffer columns[COLUMNS];
+    struct entries entries[KYMO_SCHED_MAX_FIELD + 2];
 };
 
 /* One block being written. Full events go straight out, and the columns follow them. */
 struct bundle {
     const struct kymo_sched_block *block;
+    const struct entries *entries;
     struct kymo_buffer *out;
-    struct cpu *cpu;
+    struct cpu cpu;
     uint8_t *at[COLUMNS];
     uint64_t switch_ns, waking_ns;
     bool names_idle;
@@ -72,33 +84,69 @@ static void put_name(struct kymo_buffer *out, uint32_t field, const struct kymo_
 /* The idle task comes after the block's own in the table of names. */
 static const struct kymo_sched_task idle = { 0, 120, "swapper" };
 
-static inline void put(struct bundle *bundle, enum column column, uint64_t value)
+/* For a value below 2^28, with no branch. */
+static inline struct varint short_varint(uint64_t value)
 {
-    bundle->at[column] = kymo_varint_put(bundle->at[column], value);
+    uint64_t spread = (value & 0x7f) | (value << 1 & 0x7f00) | (value << 2 & 0x7f0000) |
+                      (value << 3 & 0x7f000000);
+    unsigned last = (unsigned)(63 - __builtin_clzll(spread | 1)) / 8;
+    return (struct varint){ spread | 0x808080 >> (24 - 8 * last), last + 1 };
 }
 
-static inline void compact_switch(struct bundle *bundle, uint64_t time_ns, uint64_t state,
-                                  const struct kymo_sched_task *next, size_t name)
+static inline uint8_t *put_varint(uint8_t *at, struct varint varint)
 {
-    put(bundle, SWITCH_TIME, time_ns - bundle->switch_ns);
-    put(bundle, SWITCH_STATE, state);
-    put(bundle, SWITCH_TID, (uint32_t)next->tid);
-    put(bundle, SWITCH_PRIORITY, (uint64_t)next->priority);
-    put(bundle, SWITCH_NAME, name);
+    memcpy(at, &varint.bytes, sizeof(varint.bytes));
+    return at + varint.size;
+}
+
+static inline uint8_t *put_number(uint8_t *at, uint64_t value)
+{
+    return KYMO_LIKELY(value < 1 << 28) ? put_varint(at, short_varint(value))
+                                        : kymo_varint_put(at, value);
+}
+
+/* Readers take the low 32 bits of an int32, so the -1 of a deadline task needs only five bytes. */
+static struct varint varint_of(uint32_t value)
+{
+    uint8_t bytes[KYMO_VARINT_MAX] = { 0 };
+    struct varint varint = { .size = (uint64_t)(kymo_varint_put(bytes, value) - bytes) };
+    memcpy(&varint.bytes, bytes, sizeof(varint.bytes));
+    return varint;
+}
+
+static struct entries entries_of(const struct kymo_sched_task *task, uint32_t place)
+{
+    return (struct entries){ varint_of((uint32_t)task->tid), varint_of((uint32_t)task->priority),
+                             varint_of(place), task->tid };
+}
+
+__attribute__((always_inline)) static inline void
+compact_switch(struct bundle *bundle, uint64_t time_ns, uint64_t state, size_t place)
+{
+    const struct entries *next = &bundle->entries[place];
+    uint8_t **at = bundle->at;
+    at[SWITCH_TIME] = put_number(at[SWITCH_TIME], time_ns - bundle->switch_ns);
+    at[SWITCH_STATE] = put_varint(at[SWITCH_STATE], short_varint(state));
+    at[SWITCH_TID] = put_varint(at[SWITCH_TID], next->tid);
+    at[SWITCH_PRIORITY] = put_varint(at[SWITCH_PRIORITY], next->priority);
+    at[SWITCH_NAME] = put_varint(at[SWITCH_NAME], next->name);
     bundle->switch_ns = time_ns;
-    bundle->cpu->running = next->tid;
+    bundle->cpu.running = next->id;
 }
 
-static inline void compact_waking(struct bundle *bundle, uint64_t time_ns, size_t place,
-                                  uint64_t target_cpu, unsigned context)
+__attribute__((always_inline)) static inline void compact_waking(struct bundle *bundle,
+                                                                 uint64_t time_ns, size_t place,
+                                                                 uint64_t target_cpu,
+                                                                 unsigned context)
 {
-    const struct kymo_sched_task *task = &bundle->block->tasks[place];
-    put(bundle, WAKING_TIME, time_ns - bundle->waking_ns);
-    put(bundle, WAKING_TID, (uint32_t)task->tid);
-    put(bundle, WAKING_CPU, target_cpu);
-    put(bundle, WAKING_PRIORITY, (uint64_t)task->priority);
-    put(bundle, WAKING_NAME, place);
-    put(bundle, WAKING_FLAGS, context_flags[context]);
+    const struct entries *task = &bundle->entries[place];
+    uint8_t **at = bundle->at;
+    at[WAKING_TIME] = put_number(at[WAKING_TIME], time_ns - bundle->waking_ns);
+    at[WAKING_TID] = put_varint(at[WAKING_TID], task->tid);
+    at[WAKING_CPU] = put_varint(at[WAKING_CPU], short_varint(target_cpu));
+    at[WAKING_PRIORITY] = put_varint(at[WAKING_PRIORITY], task->priority);
+    at[WAKING_NAME] = put_varint(at[WAKING_NAME], task->name);
+    *at[WAKING_FLAGS]++ = context_flags[context];
     bundle->waking_ns = time_ns;
 }
 
@@ -118,8 +166,8 @@ static void full_switch(struct bundle *bundle, uint64_t time_ns, uint64_t state,
     kymo_proto_int(out, PB_SWITCH_NEXT_PRIO, next->priority);
     kymo_proto_end(out, fields);
     kymo_proto_end(out, event);
-    bundle->cpu->running = next->tid;
-    bundle->cpu->has_switch = true;
+    bundle->cpu.running = next->tid;
+    bundle->cpu.has_switch = true;
 }
 
 static void full_waking(struct kymo_buffer *out, uint64_t time_ns, pid_t waker,
@@ -139,10 +187,9 @@ static void full_waking(struct kymo_buffer *out, uint64_t time_ns, pid_t waker,
 /* Ends the running thread's slice at the last event that vouches for it. */
 static void close_slice(struct bundle *bundle)
 {
-    if (!bundle->cpu->running)
+    if (!bundle->cpu.running)
         return;
-    compact_switch(bundle, bundle->cpu->last_ns, KYMO_TASK_RUNNABLE, &idle,
-                   bundle->block->task_count);
+    compact_switch(bundle, bundle->cpu.last_ns, KYMO_TASK_RUNNABLE, bundle->block->task_count);
     bundle->names_idle = true;
 }
 
@@ -151,21 +198,21 @@ static void switch_from(struct bundle *bundle, uint64_t time_ns, uint64_t state,
                         size_t next)
 {
     const struct kymo_sched_task *tasks = bundle->block->tasks;
-    if (!bundle->cpu->has_switch) {
+    if (!bundle->cpu.has_switch) {
         full_switch(bundle, time_ns, state, &tasks[prev], &tasks[next]);
         return;
     }
     close_slice(bundle);
     if (tasks[prev].tid)
-        compact_switch(bundle, time_ns, KYMO_TASK_RUNNABLE, &tasks[prev], prev);
-    compact_switch(bundle, time_ns, state, &tasks[next], next);
+        compact_switch(bundle, time_ns, KYMO_TASK_RUNNABLE, prev);
+    compact_switch(bundle, time_ns, state, next);
 }
 
 /* Brings the reader up to the block's start, after the window's start or a gap. */
 static void resume(struct bundle *bundle, uint64_t from_ns)
 {
     const struct kymo_sched_block *block = bundle->block;
-    struct cpu *cpu = bundle->cpu;
+    struct cpu *cpu = &bundle->cpu;
     close_slice(bundle);
     if (!block->running_since_ns)
         return;
@@ -174,38 +221,77 @@ static void resume(struct bundle *bundle, uint64_t from_ns)
                                  kymo_clock_before(block->header.first_ns, 1));
     start_ns = cpu->last_ns = KYMO_MAX(start_ns, cpu->last_ns);
     if (cpu->has_switch)
-        compact_switch(bundle, start_ns, KYMO_TASK_RUNNABLE, &block->tasks[0], 0);
+        compact_switch(bundle, start_ns, KYMO_TASK_RUNNABLE, 0);
     else
         full_switch(bundle, start_ns, KYMO_TASK_RUNNABLE, &idle, &block->tasks[0]);
+}
+
+struct event {
+    unsigned kind;
+    size_t place;
+    uint64_t detail, delta_ns;
+};
+
+static inline uint64_t record_at(const uint8_t *at)
+{
+    uint64_t record;
+    memcpy(&record, at, sizeof(record));
+    return record & KYMO_SCHED_RECORD_MASK;
+}
+
+static inline struct event event_of(uint64_t record)
+{
+    return (struct event){ record & ((1 << KYMO_SCHED_TASK_SHIFT) - 1),
+                           record >> KYMO_SCHED_TASK_SHIFT & KYMO_SCHED_MAX_FIELD,
+                           record >> KYMO_SCHED_DETAIL_SHIFT & KYMO_SCHED_MAX_FIELD,
+                           record >> KYMO_SCHED_DELTA_SHIFT };
+}
+
+/* Writes records up to the next that names the running thread, and returns where that is. */
+static const uint8_t *write_compact(struct bundle *shared, const uint8_t *at, const uint8_t *end,
+                                    uint64_t *last_ns)
+{
+    /* A copy that no pointer leads to, so that storing bytes does not make the compiler reload it.
+     */
+    struct bundle bundle = *shared;
+    uint64_t time_ns = *last_ns;
+    for (; at < end; at += KYMO_SCHED_RECORD_BYTES) {
+        struct event event = event_of(record_at(at));
+        if (event.kind == KYMO_SCHED_SWITCH)
+            compact_switch(&bundle, time_ns += event.delta_ns, event.detail, event.place);
+        else if (event.kind < KYMO_SCHED_SWITCH)
+            compact_waking(&bundle, time_ns += event.delta_ns, event.place, event.detail,
+                           event.kind);
+        else if (event.kind == KYMO_SCHED_TIME)
+            time_ns += record_at(at) >> KYMO_SCHED_TASK_SHIFT;
+        else
+            break;
+    }
+    bundle.cpu.last_ns = KYMO_MAX(bundle.cpu.last_ns, KYMO_MAX(bundle.switch_ns, bundle.waking_ns));
+    *shared = bundle;
+    *last_ns = time_ns;
+    return at;
 }
 
 static void write_records(struct bundle *bundle)
 {
     const struct kymo_sched_block *block = bundle->block;
-    struct kymo_cursor records = kymo_cursor_over(block->tasks + block->task_count, block->size);
+    const uint8_t *at = (const uint8_t *)(block->tasks + block->task_count),
+                  *end = at + block->size;
     uint64_t time_ns = block->header.first_ns;
-    while (kymo_cursor_left(&records)) {
-        const uint64_t kind_mask = (1 << KYMO_SCHED_KIND_BITS) - 1;
-        uint64_t head = kymo_cursor_varint(&records), running = head >> KYMO_SCHED_KIND_BITS;
-        bool told = (head & kind_mask) >= KYMO_SCHED_PREV;
-        if (KYMO_UNLIKELY(told))
-            head = kymo_cursor_varint(&records);
-        unsigned kind = head & kind_mask;
-        size_t place = head >> KYMO_SCHED_KIND_BITS;
-        time_ns += kymo_cursor_varint(&records);
-        uint64_t detail = kymo_cursor_varint(&records);
-
-        if (kind == KYMO_SCHED_SWITCH && !told)
-            compact_switch(bundle, time_ns, detail, &block->tasks[place], place);
-        else if (kind == KYMO_SCHED_SWITCH)
-            switch_from(bundle, time_ns, detail, running, place);
-        else if (!told)
-            compact_waking(bundle, time_ns, place, detail, kind);
-        else
-            full_waking(bundle->out, time_ns, (pid_t)running, &block->tasks[place], detail, kind);
-        /* A waking by another thread is no sign that the running one still ran. */
-        if (!told || kind == KYMO_SCHED_SWITCH)
-            bundle->cpu->last_ns = time_ns;
+    for (; (at = write_compact(bundle, at, end, &time_ns)) < end; at += KYMO_SCHED_RECORD_BYTES) {
+        uint64_t running = record_at(at) >> KYMO_SCHED_TASK_SHIFT;
+        struct event event;
+        while ((event = event_of(record_at(at += KYMO_SCHED_RECORD_BYTES))).kind == KYMO_SCHED_TIME)
+            time_ns += record_at(at) >> KYMO_SCHED_TASK_SHIFT;
+        time_ns += event.delta_ns;
+        if (event.kind == KYMO_SCHED_SWITCH) {
+            switch_from(bundle, time_ns, event.detail, running, event.place);
+            bundle->cpu.last_ns = time_ns;
+        } else {
+            full_waking(bundle->out, time_ns, (pid_t)running, &block->tasks[event.place],
+                        event.detail, event.kind);
+        }
     }
 }
 
@@ -232,7 +318,11 @@ static bool prepare(struct state *state, struct bundle *bundle)
         if (!KYMO_ARRAY_PUSH(&state->cpus, (struct cpu){ 0 }))
             return false;
     }
-    bundle->cpu = &state->cpus.items[header->stream];
+    bundle->cpu = state->cpus.items[header->stream];
+    bundle->entries = state->entries;
+    size_t count = bundle->block->task_count;
+    for (uint32_t i = 0; i <= count; i++)
+        state->entries[i] = entries_of(i < count ? &bundle->block->tasks[i] : &idle, i);
     /* An event becomes at most three switches, and the block's start two. */
     for (size_t i = 0; i < COLUMNS; i++) {
         bundle->at[i] =
@@ -252,7 +342,7 @@ static void encode(void *state, const struct kymo_block *header, struct kymo_enc
         kymo_writer_out_of_memory(encoding->writer);
         return;
     }
-    struct cpu *cpu = bundle.cpu;
+    struct cpu *cpu = &bundle.cpu;
     bool gap = block->after_gap || (cpu->seen && block->number != cpu->next_number);
 
     size_t packet = kymo_packet_begin(encoding->writer, KYMO_SEQUENCE_PLAIN, 0);
@@ -265,6 +355,7 @@ static void encode(void *state, const struct kymo_block *header, struct kymo_enc
     kymo_packet_end(encoding->writer, packet);
     cpu->seen = true;
     cpu->next_number = block->number + 1;
+    ((struct state *)state)->cpus.items[header->stream] = *cpu;
 }
 
 static void finish(void *opaque, KYMO_UNUSED struct kymo_encoding *encoding)
