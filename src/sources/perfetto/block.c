@@ -103,18 +103,10 @@ static void finish(void *state, KYMO_UNUSED struct kymo_encoding *encoding)
     kymo_map_deinit(state);
 }
 
-static void release(struct kymo_block *header)
-{
-    struct kymo_packet_block *block = (void *)header;
-    if (block->disown)
-        block->disown(block->owner);
-}
-
 const struct kymo_block_type kymo_packet_block_type = {
     .state_size = sizeof(struct kymo_map),
     .encode = encode,
     .finish = finish,
-    .release = release,
 };
 
 struct kymo_packet_block *kymo_packet_block_create(size_t size)

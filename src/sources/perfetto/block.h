@@ -25,9 +25,6 @@ struct kymo_packet_block {
     pid_t pid;
     bool after_gap; /* packets were lost just before the first */
     bool is_last;   /* of its sequence */
-    /* Drops what `owner` refers to, when the block is released. Optional. */
-    void (*disown)(void *owner);
-    void *owner;
     size_t size;
     uint8_t packets[]; /* each after its length, a varint */
 };

@@ -3,7 +3,10 @@
  * uuids of its own, and Perfetto takes a second uuid for a pid or tid as reuse of that id. So a
  * trace that also holds the catalog needs its packet blocks linked first.
  *
- * Threads: the catalog's loop thread. Release linked blocks before the catalog.
+ * A producer may describe only its own user's processes; any other becomes a plain track. Nor can
+ * it name one of kymo's tracks by its uuid.
+ *
+ * Threads: the catalog's loop thread.
  */
 #pragma once
 
@@ -15,5 +18,5 @@ struct kymo_linker;
 struct kymo_error *kymo_linker_create(struct kymo_catalog *catalog, struct kymo_linker **out);
 void kymo_linker_destroy(struct kymo_linker *linker);
 
-/* Takes each block of one recording, in the order published, and returns it or its replacement. */
+/* Takes the only reference to each block, in order, and returns it or its replacement. */
 struct kymo_block *kymo_linker_link(struct kymo_linker *linker, struct kymo_block *block);
