@@ -54,6 +54,10 @@ SCRIPTS = {
         plug 0; plug 1; sleep 1.5; taskset -c 1 perf-workload call=20
         test $before = $(events)
         detach""",
+    "switches": """
+        attach record -o switches.pftrace -a --sources sched --sched-backend perf
+        perf-workload nap=30 spin=100
+        detach""",
     "time_namespace": """
         unshare --fork --time --boottime 100000 \
             kymo record -o shifted.pftrace --sources stacks -F 200 -- perf-workload spin=200""",
@@ -100,6 +104,27 @@ def test_a_cgroup_has_its_own_processes_only(guest, ran):
 def test_a_cpu_is_sampled_whenever_it_is_online(guest, ran, script, name):
     ran[script].expect(0)
     assert [sample.cpu for sample in calls(load(guest, name))] == [1] * 30
+
+
+def test_perfs_switches_can_cover_the_machine(guest, ran):
+    ran["switches"].expect(0)
+    sleeps, milliseconds = load(guest, "switches").row(
+        "select sum(end_state = 'S'), sum(dur) / 1e6 from sched join thread using (utid)"
+        " where name = 'perf-workload'")
+    assert sleeps >= 30 and milliseconds >= 99
+
+
+def test_sixteen_cpus_need_no_settings_even_with_little_locked_memory(guest):
+    result = guest.run(HELPERS + """
+        mkdir -m 777 /run/nobody; cp $(command -v kymo perf-static) /run/nobody
+        echo 2 >/proc/sys/kernel/perf_event_paranoid
+        ulimit -l 64
+        as_nobody ./kymo record -o trace -F 49 -- sh -c '
+            for cpu in $(seq 0 15); do taskset -c $cpu ./perf-static spin=100; done'
+        cp /run/nobody/trace sixteen.pftrace""", cpus=16)
+    assert {"stacks", "sched", "procs"} <= set(result.summary)
+    found = samples(load(guest, "sixteen"))
+    assert {sample.cpu for sample in found if MAIN_TO_SPIN in sample.stack} == set(range(16))
 
 
 def test_samples_are_on_the_clock_of_the_recorders_time_namespace(guest, ran):
