@@ -236,6 +236,21 @@ def test_pausing_switches_the_whole_family_and_its_future_members():
     assert counter_totals(trace)[f"{EACH_CALL[1]}/s"] == pytest.approx(4 + 8 + 2 * 8)
 
 
+def test_a_program_can_resume_and_pause_its_family():
+    need_root()
+    recording = Recording("--paused", *EACH_CALL, "--", program("perf-instrumented"),
+                          sources="spans,stacks")
+    recording.do("call=1", "paused=0", "nap=100")
+    recording.tell(signal.SIGCONT)
+    recording.do("call=2", "children=4")
+    # A pause counts from the moment of the call, however late kymo hears of it.
+    recording.freeze()
+    recording.do("paused=1", "call=8")
+    recording.thaw()
+    recording.do("children=16")
+    assert recording.trace().result.summary["stacks"] == (2 + 4, 0)
+
+
 def test_a_recording_with_no_samples_says_why():
     assert "never resumed" in sample("--paused", "--", WORKLOAD, "spin=20").result.stderr
     stderr = sample("--sample-event", "alignment-faults", "--", WORKLOAD, "spin=20").result.stderr
@@ -271,7 +286,7 @@ def test_attaching_neither_misses_nor_doubles_threads_that_are_born_meanwhile():
 @pytest.mark.parametrize("memlock_kib", [64, 8192])
 def test_an_ordinary_user_gets_whole_stacks(nobody, memlock_kib):
     result = nobody.run("sh", "-c", f'ulimit -l {memlock_kib} && exec "$@"', "-",
-                        nobody.program("kymo"), "record", "-o", "trace", "-F", 200, "--",
+                        nobody.program("kymo"), "record", "-o", "trace", "--",
                         nobody.program("perf-workload"), "spin=300")
     assert "stacks" in result.summary
     assert_share(after_start(Trace(nobody.folder / "trace").assert_healthy()), MAIN_TO_SPIN, 0.99)

@@ -19,10 +19,17 @@
 
 /* A ring holds at least this long a run of samples at first, within a budget for all CPUs. */
 #define RING_SPAN_MS 60
-#define RING_LEAST_SAMPLES 8
+#define RING_LEAST_SAMPLES ((size_t)8)
 #define RING_BUDGET (64 * KYMO_MIB)
 #define RING_GROWTH 8
 #define SAMPLE_OVERHEAD ((size_t)1024)
+
+/*
+ * On a loaded machine the drain thread can be this late. Where a ring cannot hold that much, the
+ * default stack size gives way, down to one that is nearly always enough, and then the frequency.
+ */
+#define DRAIN_DELAY_MS 32
+#define ENOUGH_STACK (32 * KYMO_KIB)
 
 struct pause {
     uint64_t from_ns, to_ns;
@@ -57,8 +64,13 @@ struct kymo_stacks_sizes kymo_stacks_plan(uint64_t frequency, size_t stack_size,
     struct kymo_stacks_sizes sizes = { .ring =
                                            kymo_perf_output_size(KYMO_MIN(wanted, allowance / 2)) };
     sizes.ring_limit = RING_GROWTH * kymo_perf_output_size(wanted);
-    sizes.stack = stack_size ? stack_size : sizes.ring / RING_LEAST_SAMPLES;
+
+    size_t timely = sizes.ring / (frequency * DRAIN_DELAY_MS / 1000 + 1);
+    size_t usual = KYMO_MIN(KYMO_MAX(timely, ENOUGH_STACK), sizes.ring / RING_LEAST_SAMPLES);
+    sizes.stack = stack_size ? stack_size : usual;
     sizes.stack = KYMO_MIN((sizes.stack + 7) / 8 * 8, KYMO_STACKS_MAX_COPY);
+    size_t held = KYMO_MAX(sizes.ring / sizes.stack, 1);
+    sizes.frequency = KYMO_MIN(frequency, held * 1000 / DRAIN_DELAY_MS - 1);
     return sizes;
 }
 
@@ -230,12 +242,28 @@ static void configure_event(struct kymo_perf_event *event, uint64_t frequency, u
     attr->exclude_callchain_kernel = attr->exclude_kernel;
 }
 
+static uint64_t usual_frequency(const struct kymo_recorder *recorder)
+{
+    uint64_t usual = kymo_recorder_is_watching(recorder) ? WATCH_FREQUENCY : RECORD_FREQUENCY;
+    return KYMO_MIN(usual, highest_frequency());
+}
+
+/* The plan, with the frequency to use. */
+static struct kymo_stacks_sizes choose_sizes(struct kymo_recorder *recorder,
+                                             const struct kymo_stacks_options *options)
+{
+    uint64_t wanted = options->frequency ? options->frequency : usual_frequency(recorder);
+    struct kymo_stacks_sizes sizes =
+        kymo_stacks_plan(wanted, options->stack_size, (size_t)sysconf(_SC_NPROCESSORS_CONF),
+                         kymo_perf_output_allowance());
+    if (options->frequency)
+        sizes.frequency = wanted;
+    return sizes;
+}
+
 static struct kymo_error *open_feed(struct stacks *stacks, struct kymo_recorder *recorder,
                                     const struct kymo_stacks_options *options)
 {
-    uint64_t usual = kymo_recorder_is_watching(recorder) ? WATCH_FREQUENCY : RECORD_FREQUENCY;
-    uint64_t frequency =
-        options->frequency ? options->frequency : KYMO_MIN(usual, highest_frequency());
     struct kymo_error *err = kymo_stacks_check_frequency(options->frequency);
     if (!err)
         err = kymo_perf_events_parse(options->event ? options->event : "cpu-clock", KYMO_PMU_FOLDER,
@@ -243,9 +271,7 @@ static struct kymo_error *open_feed(struct stacks *stacks, struct kymo_recorder 
     if (err)
         return err;
 
-    struct kymo_stacks_sizes sizes =
-        kymo_stacks_plan(frequency, options->stack_size, (size_t)sysconf(_SC_NPROCESSORS_CONF),
-                         kymo_perf_output_allowance());
+    struct kymo_stacks_sizes sizes = choose_sizes(recorder, options);
     struct kymo_perf_feed_config config = {
         .target = kymo_recorder_target(recorder),
         .events = stacks->events.items,
@@ -257,10 +283,17 @@ static struct kymo_error *open_feed(struct stacks *stacks, struct kymo_recorder 
     KYMO_ARRAY_FOREACH(event, &stacks->events) {
         /* Each hit of a tracepoint is a sample, unless the user asks for fewer. */
         bool every_hit = event->attr.type == PERF_TYPE_TRACEPOINT && !options->frequency;
-        configure_event(event, frequency, KYMO_MAX(options->period, every_hit), sizes.stack);
+        configure_event(event, sizes.frequency, KYMO_MAX(options->period, every_hit), sizes.stack);
         if ((err = kymo_perf_event_check(event, config.target->kind)))
             return err;
     }
+    const struct perf_event_attr *attr = &stacks->events.items[0].attr;
+    if (attr->freq && !options->frequency && sizes.frequency < usual_frequency(recorder))
+        kymo_recorder_note(recorder,
+                           "stacks are sampled at %" PRIu64 " Hz, so that small rings lose "
+                           "none; set -F%s for more",
+                           sizes.frequency,
+                           kymo_perf_output_allowance() == SIZE_MAX ? "" : " or raise `ulimit -l`");
     return kymo_perf_feed_create(&config, &stacks->feed);
 }
 

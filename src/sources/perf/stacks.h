@@ -23,6 +23,7 @@ struct kymo_error *kymo_stacks_check_frequency(uint64_t frequency);
 
 struct kymo_stacks_sizes {
     size_t stack, ring, ring_limit;
+    uint64_t frequency; /* no more than was asked for, and safe from loss in such a ring */
 };
 
 /* `stack_size` is what the user asked for, or 0; `allowance` is what each CPU's rings may lock. */

@@ -17,6 +17,10 @@
 #include <time.h>
 #include <unistd.h>
 
+#ifdef INSTRUMENTED
+#include <kymo.h>
+#endif
+
 #include "spin.h"
 
 #define DEEP_FRAMES 60
@@ -182,6 +186,16 @@ static void finish(long times)
         sem_wait(&relay_finished);
 }
 
+#ifdef INSTRUMENTED
+static void set_paused(long paused)
+{
+    if (paused)
+        kymo_pause();
+    else
+        kymo_resume();
+}
+#endif
+
 #ifndef NO_LIBRARIES
 /* Spins for 100 ms in a library, and then unloads it or cuts its file short. */
 static FRAME void visit(const char *path, int cut_short)
@@ -203,9 +217,21 @@ static const struct {
     const char *name;
     void (*run)(long value);
 } steps[] = {
-    { "spin=", a },      { "clock=", read_clock }, { "signal=", interrupt },  { "deep=", deep },
-    { "touch=", touch }, { "call=", call },        { "nap=", nap },           { "family=", family },
-    { "relay=", relay }, { "finish=", finish },    { "children=", children }, { "rally=", rally },
+#ifdef INSTRUMENTED
+    { "paused=", set_paused },
+#endif
+    { "spin=", a },
+    { "clock=", read_clock },
+    { "signal=", interrupt },
+    { "deep=", deep },
+    { "touch=", touch },
+    { "call=", call },
+    { "nap=", nap },
+    { "family=", family },
+    { "relay=", relay },
+    { "finish=", finish },
+    { "children=", children },
+    { "rally=", rally },
 };
 
 static inline __attribute__((always_inline)) void run_step(const char *step)

@@ -63,20 +63,21 @@ TEST(rings_fit_the_machine_and_the_limit_on_locked_memory)
 {
     static const struct {
         const char *name;
-        size_t frequency, asked, cpus, allowance, stack, ring;
+        size_t frequency, asked, cpus, allowance, stack, ring_kib, safe_frequency;
     } rows[] = {
-        { "root", 999, 0, 2, SIZE_MAX, KYMO_STACKS_MAX_COPY, 4 * KYMO_MIB },
-        { "a flight recorder", 49, 0, 2, SIZE_MAX, KYMO_STACKS_MAX_COPY, 512 * KYMO_KIB },
-        { "256 CPUs", 999, 0, 256, SIZE_MAX, KYMO_STACKS_MAX_COPY, 512 * KYMO_KIB },
-        { "64 KiB of memlock", 999, 0, 4, 532 * KYMO_KIB, 32 * KYMO_KIB, 256 * KYMO_KIB },
-        { "a chosen stack size", 999, 8189, 2, SIZE_MAX, 8192, KYMO_MIB },
-        { "the largest one", 999, 65536, 2, SIZE_MAX, KYMO_STACKS_MAX_COPY, 4 * KYMO_MIB },
+        { "root", 999, 0, 2, SIZE_MAX, KYMO_STACKS_MAX_COPY, 4096, 999 },
+        { "a flight recorder", 49, 0, 2, SIZE_MAX, KYMO_STACKS_MAX_COPY, 512, 49 },
+        { "64 CPUs", 999, 0, 64, SIZE_MAX, 32768, 1024, 999 },
+        { "256 CPUs", 999, 0, 256, SIZE_MAX, 32768, 512, 499 },
+        { "64 KiB of memlock", 999, 0, 4, 532 * KYMO_KIB, 32768, 256, 249 },
+        { "a chosen stack size", 999, 8189, 2, SIZE_MAX, 8192, 1024, 999 },
+        { "the largest one", 999, 65536, 2, SIZE_MAX, KYMO_STACKS_MAX_COPY, 4096, 999 },
     };
     for (size_t i = 0; i < KYMO_COUNT(rows); i++) {
         struct kymo_stacks_sizes sizes =
             kymo_stacks_plan(rows[i].frequency, rows[i].asked, rows[i].cpus, rows[i].allowance);
-        if (sizes.stack != rows[i].stack || sizes.ring != rows[i].ring ||
-            sizes.ring_limit <= sizes.ring)
+        if (sizes.stack != rows[i].stack || sizes.ring != rows[i].ring_kib * KYMO_KIB ||
+            sizes.frequency != rows[i].safe_frequency || sizes.ring_limit <= sizes.ring)
             fail_msg("%s: stack %zu, ring %zu", rows[i].name, sizes.stack, sizes.ring);
     }
 }
