@@ -29,7 +29,7 @@ def test_an_ordinary_user_sees_each_sleep_and_preemption_of_a_process(nobody):
     recorder = attach(nobody.program("kymo"), "record", "--sources", "sched", "-o", "trace", "-p",
                       workload.pid, start=nobody.start)
     before = switches(workload.pid)
-    rival.process.send("spin=300\n")
+    rival.process.send("spin=60000\n")
     workload.do("nap=50", "spin=100")
     slept, preempted = (after - was for after, was in zip(switches(workload.pid), before))
     result = recorder.stop(status=0)

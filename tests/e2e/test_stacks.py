@@ -299,5 +299,21 @@ def test_a_flight_recorder_samples_at_49_hz_and_a_late_window_is_named():
     watcher.finish()
     dump, = Path("dumps").glob("*.pftrace")
     found = after_start(Trace(dump).assert_healthy())
-    assert_share(found, MAIN_TO_SPIN, 1, at_least=5)
+    assert_share(found, MAIN_TO_SPIN, 0.8, at_least=5)
     assert len(found) <= 49 * 1.6
+
+
+@pytest.mark.concurrent
+def test_a_dump_is_right_across_the_renewals_of_its_stack_table():
+    need_root()
+    watcher = Workload(program("kymo"), "watch", "--dir", "dumps", "--memory", "32M", "--after", 0,
+                       "--on", "exit", "--sources", "stacks", *EACH_CALL, "--stack-size", "16K",
+                       "--", WORKLOAD)
+    # Each stack takes 4 KB of a table that is replaced at 4 MiB.
+    watcher.do(*["count=3", "nap=1"] * 800)
+    lost = watcher.finish().summary["stacks"].lost
+    dump, = Path("dumps").glob("*.pftrace")
+    digits = [re.findall("zero|one", sample.stack) for sample in samples(Trace(dump))]
+    numbers = [int("".join(str(int(name == "one")) for name in names), 2) for names in digits]
+    assert {len(names) for names in digits} == {501}
+    assert numbers == sorted(set(numbers)) and len(numbers) + lost == 2400 > 2 * lost

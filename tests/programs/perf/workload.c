@@ -73,6 +73,38 @@ static FRAME void deep(long milliseconds)
     descend(milliseconds, DEEP_FRAMES);
 }
 
+static inline void spell(long number, int digits);
+
+/* NOLINTBEGIN(misc-no-recursion): the calls are the point */
+static FRAME void zero(long number, int digits)
+{
+    spell(number, digits);
+}
+
+static FRAME void one(long number, int digits)
+{
+    spell(number, digits);
+}
+
+static inline __attribute__((always_inline)) void spell(long number, int digits)
+{
+    if (digits-- == 0)
+        getppid();
+    else if (digits < 32 && number >> digits & 1)
+        one(number, digits);
+    else
+        zero(number, digits);
+}
+/* NOLINTEND(misc-no-recursion) */
+
+/* Each call comes from a deep stack of its own, whose frames spell its number in binary. */
+static void count_up(long calls)
+{
+    static long number;
+    for (; calls > 0; calls--)
+        zero(number++, 500);
+}
+
 static FRAME void touch(long pages)
 {
     long page = sysconf(_SC_PAGESIZE);
@@ -232,6 +264,7 @@ static const struct {
     { "finish=", finish },
     { "children=", children },
     { "rally=", rally },
+    { "count=", count_up },
 };
 
 static inline __attribute__((always_inline)) void run_step(const char *step)
