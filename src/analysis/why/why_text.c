@@ -4,7 +4,8 @@
 #define NAMES 3
 /* A cause below this fraction of the whole gets no line of its own. */
 #define SHOWN_SHARE 50
-#define CHAIN_ROWS 2
+/* Likewise of a waker's time. */
+#define CHAIN_SHARE 6
 
 static void describe_wait(const struct kymo_trace *trace, const struct kymo_cause *cause,
                           struct kymo_buffer *out)
@@ -146,10 +147,10 @@ static void print_cause(const struct kymo_trace *trace, const struct kymo_cause 
     if (!cause->chain)
         return;
     print_waker(trace, cause, depth + 1, sheet);
-    size_t shown = 0;
     uint64_t rest_ns = cause->chain->total_ns;
     KYMO_ARRAY_FOREACH(inner, &cause->chain->causes) {
-        if (inner->ns >= least_ns && shown++ < CHAIN_ROWS) {
+        bool is_large = inner->ns >= cause->chain->total_ns / CHAIN_SHARE;
+        if (inner->ns >= least_ns && (is_large || inner == cause->chain->causes.items)) {
             print_cause(trace, inner, depth + 1, least_ns, sheet);
             rest_ns -= inner->ns;
         }

@@ -1,0 +1,301 @@
+"""`kymo report` gives the figures of Perfetto's engine, and copes with any file."""
+
+import json
+import os
+import pty
+import random
+import zlib
+from pathlib import Path
+
+import pytest
+from harness import ROOT, Trace, kymo, need_root, peer, program, record, run
+from report_support import (BEGIN, DEAD, END, MS, START, MadeTrace, assert_functions_agree,
+                            assert_scheduling_agrees, assert_spans_agree, deflated, packet,
+                            random_trace, report, varint)
+
+STOCK_CONFIG = """
+buffers { size_kb: 32768 }
+buffers { size_kb: 4096 }
+data_sources { config { name: "linux.ftrace" ftrace_config {
+    buffer_size_kb: 8192
+    compact_sched { enabled: %s }
+    ftrace_events: "sched/sched_switch"
+    ftrace_events: "sched/sched_waking"
+    ftrace_events: "task/task_newtask"
+    ftrace_events: "task/task_rename"
+    ftrace_events: "sched/sched_process_free" } } }
+data_sources { config { name: "linux.process_stats" target_buffer: 1
+    process_stats_config { proc_stats_poll_ms: 100 } } }
+"""
+
+
+def error_of(*arguments):
+    result = kymo("report", *arguments, status=125)
+    assert not result.stdout
+    return result.stderr
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_figures_of_random_traces_equal_the_engines(seed):
+    trace = Trace(random_trace(seed).save()).assert_healthy()
+    answer = report(trace.path)
+    assert_scheduling_agrees(trace, answer, [100, 102, 104, 106])
+    assert_spans_agree(trace, answer)
+    assert_functions_agree(trace, answer)
+    peaks = trace.rows("""select pid, max(value) from counter join process_counter_track track
+                          on track.id = track_id join process using (upid) group by pid""")
+    assert answer["memory_growth"]
+    assert {(row["pid"], row["peak_bytes"]) for row in answer["memory_growth"]} <= set(peaks)
+
+
+def test_process_and_time_narrow_the_report():
+    trace = Trace(random_trace(7).save())
+    answer = report(trace.path, "--from", "300ms", "--to", "-0.5s", "--process", "task102",
+                    "--process", "104")
+    bounds = answer["trace"]
+    assert bounds["from_ns"] == bounds["start_ns"] + 300 * MS
+    assert bounds["to_ns"] == bounds["end_ns"] - 500 * MS
+    assert {row["pid"] for row in answer["processes"]} == {102, 104}
+    assert_scheduling_agrees(trace, answer, [102, 104])
+    assert answer["samples"] == trace.value(
+        """select count(*) from perf_sample join thread using (utid)
+           where tid between 102 and 105 and ts between ? and ?""",
+        bounds["from_ns"], bounds["to_ns"])
+    assert sum(row["count"] for row in answer["spans"]) == trace.value(
+        """select count(*) from slice join thread_track on thread_track.id = track_id
+           join thread using (utid)
+           where tid between 102 and 105 and dur > 0 and ts + dur >= ? and ts <= ?""",
+        bounds["from_ns"], bounds["to_ns"])
+
+
+@pytest.mark.parametrize("arguments, words", [
+    (["--process", "task1o2"], "the nearest name is 'task102'"),
+    (["--from", "1h"], "leave nothing"),
+    (["--from", "1s", "--to", "0.5s"], "--from is after --to"),
+    (["--from", "soon"], "not a duration"),
+    (["--why", "prase"], "the nearest name is 'parse'"),
+    (["--why", "--thread", "9"], "no thread '9'"),
+    (["--symbols", "nowhere"], "No such file"),
+    (["--baseline", "missing"], "cannot open missing"),
+])
+def test_bad_options_name_the_fault(arguments, words):
+    assert words in error_of(random_trace(1).save(), *arguments)
+
+
+@pytest.mark.parametrize("compress", ["deflate", "zstd", "none"])
+def test_figures_of_a_recording_equal_the_engines(compress):
+    need_root()
+    trace = record("--compress", compress, "--", program("report-causes"), "lock")
+    answer = report(trace.path)
+    assert_scheduling_agrees(trace, answer, trace.column(
+        "select pid from process where name like '%report-causes'"))
+    assert_spans_agree(trace, answer)
+    assert_functions_agree(trace, answer)
+    assert answer["trace"]["unknown_packets"] == 0
+    assert answer["functions"][0]["name"] == "rebuild_index"
+
+
+@pytest.mark.parametrize("compact, extra", [("true", "compression_type: COMPRESSION_TYPE_DEFLATE"),
+                                            ("false", "")], ids=["compact", "full"])
+def test_figures_of_perfettos_daemons_equal_the_engines(compact, extra, monkeypatch):
+    need_root()
+    peer("perfetto")
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    from benchlib import perfetto
+    with perfetto(STOCK_CONFIG % compact + extra) as recording:
+        for cause in ("lock", "hog"):
+            run(program("report-causes"), cause)
+    trace = Trace(recording.file)
+    pids = trace.column("""select distinct pid from thread join process using (upid)
+                           where thread.name in ('report-causes', 'hog')""")
+    assert len(pids) == 3
+    assert_scheduling_agrees(trace, report(trace.path), pids)
+
+
+def test_markers_and_incremental_clocks_are_read_as_the_engine_does():
+    made = MadeTrace()
+    made.thread(7, "app")
+    made.thread(8, "sdk", pid=7)
+    made.switch(0, 0, 7)
+    for time, text in enumerate(["B|7|outer", "B|7|inner", "E|7", "S|7|job|1", "E", "F|7|job|1"]):
+        made.kernel(10 + time * time, 0, 3, [(2, text + "\n")])
+    clocks = [(1, [(1, 3), (2, 5000)]), (1, [(1, 64), (2, 1), (3, 1), (4, 1000)])]
+    made.packets += [
+        packet((10, 1), (6, [(1, [(1, 6), (2, START)]), (1, [(1, 3), (2, 4000)])])),
+        packet((10, 3), (13, 1), (59, [(58, 64), (11, [(11, 8)])]), (6, clocks)),
+        packet((10, 3), (8, 2), (12, [(2, [(1, 1), (2, "step")])]), (11, [(9, BEGIN), (10, 1)])),
+        packet((10, 3), (8, 30), (11, [(9, END)])),
+        packet((10, 3), (42, 1), (13, 2), (8, 1), (11, [(9, BEGIN), (10, 1)]))]
+    trace = Trace(made.save())
+    answer = report(trace.path)
+    assert_spans_agree(trace, answer)
+    assert len(answer["spans"]) == 4
+    assert answer["trace"]["end_ns"] == trace.value("select max(ts + dur) from slice")
+    assert (answer["trace"]["skipped_events"], answer["trace"]["gaps"]) == (1, 1)
+
+
+def test_a_reused_pid_is_a_new_process():
+    made = MadeTrace()
+    made.names[50] = "first"
+    made.switch(0, 0, 50)
+    made.switch(3 * MS, 0, 0, DEAD)
+    made.names[50] = "second"
+    made.kernel(4 * MS, 0, 235, [(1, 50), (2, "second"), (3, 0)])
+    made.switch(5 * MS, 0, 50)
+    made.switch(7 * MS, 0, 0)
+    assert [(row["process"], row["cpu_ns"]) for row in report(made.save())["processes"]] == [
+        ("first", 3 * MS), ("second", 2 * MS)]
+
+
+def test_lost_switches_make_no_queueing():
+    made = MadeTrace()
+    made.thread(50, "app")
+    made.switch(0, 0, 50)
+    columns = [(5, "swapper"), (5, "app"), (1, varint(START + MS) + varint(9 * MS)),
+               (2, b"\0\0"), (3, b"\0" + varint(50)), (4, b"\1\1"), (6, b"\0\1")]
+    made.packets.append(packet((1, [(1, 0), (3, 1), (4, columns)])))
+    answer = report(made.save())
+    assert (answer["processes"][0]["cpu_ns"], answer["processes"][0]["runnable"]["count"]) == (MS, 0)
+    assert "lost" in answer["notices"][0]
+
+
+def test_a_stall_that_was_recorded_twice_counts_once():
+    made = MadeTrace()
+    made.thread(50, "app")
+    made.switch(0, 0, 50)
+    made.kernel(MS, 0, 46, [])
+    made.kernel(3 * MS, 0, 47, [])
+    made.span(made.track("Memory stalls", 50), "direct reclaim", MS + 1, 3 * MS + 1, "kymo.reclaim")
+    stalls = report(made.save())["reclaim_stalls"][0]["stalls"]
+    assert (stalls["count"], stalls["total_ns"]) == (1, 2 * MS)
+
+
+def test_unknown_packets_are_skipped_and_counted():
+    made = random_trace(2)
+    expected = report(made.save())
+    for place in (0, 500, 1500):
+        made.packets.insert(place, packet((10, 1), (7777, "from the future")))
+    answer = report(made.save())
+    assert answer["trace"]["unknown_packets"] == 3
+    assert answer["spans"] == expected["spans"] and answer["processes"] == expected["processes"]
+    assert "3 unknown packets" in kymo("report", "made.pftrace").stdout
+
+
+def test_the_trigger_and_loss_come_first_and_it_fits_a_screen():
+    made = random_trace(3)
+    made.note(0, "recording", version="1", host="db-7", **{"label.rack": "b2"})
+    made.note(MS, "trigger", name="crash", detail="task100 died of SIGSEGV")
+    made.note(MS, "source", source="sched", events=9, lost=1234)
+    lines = kymo("report", made.save()).stdout.splitlines()
+    assert "db-7" in lines[0] and "rack=b2" in lines[0]
+    assert lines[1] == "Trigger at 0.001s: crash: task100 died of SIGSEGV"
+    assert "sched lost 1,234 events" in lines[2]
+    assert len(lines) <= 40
+
+
+@pytest.mark.parametrize("arguments", [[], ["--why"], ["--baseline", "empty.pftrace"]], ids=str)
+def test_strange_names_stay_text(arguments):
+    name = b'"<b>\\%s\x1b[2J\n\xff\xc2\x9b\xc3\xa9'
+    made = MadeTrace()
+    made.note(0, "recording", version="1")
+    made.save("empty.pftrace")
+    made.thread(7, name)
+    made.switch(0, 0, 7)
+    made.sample(MS, 7, name)
+    made.span(7, name, 0, 2 * MS, text=name)
+    made.note(MS, "trigger", name=name, detail=name)
+    made.note(MS, "source", source=name, lost=1)
+    text = kymo("report", made.save(), *arguments).stdout
+    assert r'"<b>\%s\x1b[2J\x0a\xff\xc2\x9bé' in text
+    assert text.replace("\n", "").isprintable()
+    text = kymo("report", "made.pftrace", "--json", *arguments).stdout
+    assert text.replace("\n", "").isprintable()
+    assert json.dumps(name.decode(errors="replace")) in json.dumps(json.loads(text))
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_truncated_trace_is_reported_as_far_as_it_goes(compressed):
+    packets = random_trace(4).packets
+    parts = [b"".join(packets[at:at + 500]) for at in range(0, 1500, 500)]
+    parts = [*map(deflated, parts)] if compressed else parts
+    Path("whole").write_bytes(parts[0] + parts[1])
+    Path("cut").write_bytes(parts[0] + parts[1] + parts[2][:7])
+    Path("damaged").write_bytes(parts[0] + parts[1] + bytes(100) + parts[2])
+    expected = report("whole")
+    assert not expected["notices"]
+    for name, words in [("cut", "cut short"), ("damaged", "damaged")]:
+        answer = report(name)
+        assert answer["spans"] == expected["spans"] and answer["processes"] == expected["processes"]
+        assert f"Notice: The file is {words}" in kymo("report", name).stdout
+
+
+@pytest.mark.parametrize("content, words", [
+    (b"", "is empty"),
+    (b'{"traceEvents": []}', "not a Perfetto trace"),
+    (b"\n\nSome text that opens as a packet would.\n" * 9, "not a Perfetto trace"),
+    (b"PERFILE2" + random.Random(1).randbytes(999), "not a Perfetto trace"),
+    (b"\x1f\x8b\x08" + bytes(30), "gunzip it first"),
+], ids=["empty", "json", "text", "perf", "gzip"])
+def test_a_foreign_file_gets_a_clear_error(content, words):
+    Path("file").write_bytes(content)
+    assert words in error_of("file")
+
+
+def test_a_folder_or_a_pipe_gets_a_clear_error():
+    os.mkfifo("pipe")
+    assert "is a folder" in error_of(".")
+    assert "not a regular file" in error_of("pipe")
+
+
+@pytest.mark.parametrize("size, batches", [(40 << 20, 1), (16 << 20, 200)], ids=["one", "many"])
+def test_a_decompression_bomb_is_refused(size, batches):
+    Path("bomb").write_bytes(packet((50, zlib.compress(packet((7777, bytes(size)))))) * batches)
+    assert "expands further than any real trace" in error_of("bomb")
+    assert "32.0 MiB a batch" in error_of("bomb")
+
+
+def test_baseline_shows_what_changed():
+    for path, pid, slow_ms in [("old", 7, 1), ("new", 70, 4)]:
+        made = MadeTrace()
+        made.thread(pid, "app")
+        for i in range(10):
+            made.span(pid, "steady", 10 * i * MS, (10 * i + 2) * MS)
+            made.span(pid, "query", (10 * i + 3) * MS, (10 * i + 3 + slow_ms) * MS)
+        made.span(pid, f"only {path}", 200 * MS, 205 * MS)
+        made.save(path)
+    changes = report("new", "--baseline", "old")["changes"]
+    assert changes["span_p50_ns"][0] == {"name": "query", "before": MS, "after": 4 * MS}
+    text = kymo("report", "new", "--baseline", "old").stdout
+    assert "4.0x  query" in text and "new  only new" in text and "gone  only old" in text
+    assert "steady" not in text
+    assert "Nothing changed" in kymo("report", "old", "--baseline", "old").stdout
+
+
+def test_symbols_names_frames_that_were_stripped():
+    need_root()
+    run("strip", "-o", "stripped", program("report-causes"))
+    trace = record("--sources", "stacks", "--", "./stripped", "hot")
+    assert report(trace.path)["functions"][0]["name"] == "[stripped]"
+    assert "--symbols DIR" in kymo("report", trace.path).stdout
+    Path("symbols/deep").mkdir(parents=True)
+    run("cp", program("report-causes"), "symbols/deep/any-name")
+    assert report(trace.path, "--symbols", "symbols")["functions"][0]["name"] == "hot_function"
+
+
+@pytest.mark.plain
+def test_a_long_reading_shows_progress_on_a_terminal_only():
+    columns = [(5, "app"), (2, bytes(4000)), (3, b"\7\0" * 2000), (6, bytes(4000))]
+    with open("long", "wb") as file:
+        for i in range(1000):
+            times = varint(START + i * MS) + b"\1" * 3999
+            file.write(packet((1, [(1, 0), (4, [(1, times), *columns])])) + packet((1900, START + i * MS)))
+    assert not kymo("report", "long").stderr
+    terminal, device = pty.openpty()
+    with open(terminal, "rb", buffering=0) as screen:
+        run("sh", "-c", f'exec "$0" report long 2>{os.ttyname(device)}', program("kymo"))
+        os.write(device, b"end")
+        shown = b""
+        while not shown.endswith(b"end"):
+            shown += screen.read(4096)
+        os.close(device)
+    assert b"reading the trace" in shown and shown.endswith(b"\r\x1b[Kend")
