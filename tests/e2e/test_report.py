@@ -299,3 +299,24 @@ def test_a_long_reading_shows_progress_on_a_terminal_only():
             shown += screen.read(4096)
         os.close(device)
     assert b"reading the trace" in shown and shown.endswith(b"\r\x1b[Kend")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_bytes_give_a_report_or_an_error(seed):
+    rng, made = random.Random(seed), random_trace(seed)
+    del made.packets[400:]
+    made.wait(100, 0, 90 * MS, stack="read [k]\nmain", waker_tid=103, waker_callstack=100)
+    made.note(0, "cgroup", track=100, path="/a")
+    made.note(MS, "trigger", name=["slow", "memory", "blocked"][seed], subject="run", tid=100)
+    for time in (0, 200 * MS):
+        made.count(time, made.track("cgroup.cpu.throttled_ns", made.track("/a"), True), time // 3)
+    for _ in range(int(os.environ.get("KYMO_FUZZ_ROUNDS", 40))):
+        packets = [bytearray(whole) for whole in made.packets]
+        for whole in rng.sample(packets, rng.choice([5, 50, 300])):
+            # Past the packet's own length, so that reading goes on.
+            whole[rng.randrange(3, len(whole))] ^= rng.choice([1, 4, 64, 128, rng.randrange(256)])
+        Path("file").write_bytes(b"".join(packets))
+        form = rng.choice([[], ["--why"], ["--thread", "101"], ["--baseline", "file"],
+                           ["--why", "--process", "task100", "--from", "-0.1s"]])
+        result = kymo("report", "file", *form, *rng.choice([[], ["--json"]]), status=None)
+        assert (result.status, bool(result.stdout)) in [(0, True), (125, False)], result.stderr
