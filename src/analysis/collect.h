@@ -18,12 +18,14 @@ enum kymo_counter_role {
     KYMO_COUNTER_AVAILABLE,
     KYMO_COUNTER_TOTAL,
     KYMO_COUNTER_CPU_TIME,
+    KYMO_COUNTER_RUNNABLE_TIME,
     KYMO_COUNTER_THROTTLED,
+    KYMO_COUNTER_TREND,
 };
 
 struct kymo_counter_tally {
     enum kymo_counter_role role;
-    size_t quota;
+    size_t place; /* of its row among the quotas or the trends, plus one */
     double last;
 };
 
@@ -36,7 +38,7 @@ struct kymo_memory_tally {
 
 struct kymo_thread_tally {
     struct kymo_wait_row sleeps, uninterruptible;
-    uint64_t sampled_ns, polled_ns;
+    uint64_t sampled_ns, polled_ns, polled_runnable_ns;
     bool is_target;
 };
 

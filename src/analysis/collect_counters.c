@@ -15,12 +15,15 @@ static enum kymo_counter_role role_of(const struct kymo_trace *trace,
         [KYMO_COUNTER_AVAILABLE] = "MemAvailable",
         [KYMO_COUNTER_TOTAL] = "MemTotal",
         [KYMO_COUNTER_CPU_TIME] = "cpu.time_ns",
+        [KYMO_COUNTER_RUNNABLE_TIME] = "cpu.runnable_ns",
         [KYMO_COUNTER_THROTTLED] = "cgroup.cpu.throttled_ns",
     };
+    const char *name = kymo_trace_text(trace, track->name);
     for (size_t role = KYMO_COUNTER_RSS_ANON; role < KYMO_COUNT(names); role++)
-        if (strcmp(kymo_trace_text(trace, track->name), names[role]) == 0)
+        if (strcmp(name, names[role]) == 0)
             return (enum kymo_counter_role)role;
-    return KYMO_COUNTER_OTHER;
+    return strncmp(name, KYMO_TREND_PREFIX, strlen(KYMO_TREND_PREFIX)) == 0 ? KYMO_COUNTER_TREND
+                                                                            : KYMO_COUNTER_OTHER;
 }
 
 static struct kymo_point extreme(struct kymo_point a, struct kymo_point b, bool keeps_peaks)
@@ -76,17 +79,31 @@ static bool collect_memory(struct kymo_collector *collector, enum kymo_counter_r
 static bool collect_quota(struct kymo_summary *summary, struct kymo_counter_tally *tally,
                           const struct kymo_trace_track *track, struct kymo_point point)
 {
-    if (!tally->quota)
-        tally->quota = summary->quotas.count + 1;
-    struct kymo_quota_row *row = KYMO_ARRAY_SLOT(&summary->quotas, tally->quota - 1);
+    if (!tally->place)
+        tally->place = summary->quotas.count + 1;
+    struct kymo_quota_row *row = KYMO_ARRAY_SLOT(&summary->quotas, tally->place - 1);
     if (!row)
         return false;
     row->cgroup = track->parent ? track->parent->name : 0;
     return KYMO_ARRAY_PUSH(&row->throttled_ns, point);
 }
 
-static bool collect_cpu_time(struct kymo_collector *collector, const struct kymo_trace_track *track,
-                             double growth)
+/* A trend is drawn squeezed into the whole trace, so a part of it means nothing. */
+static bool collect_trend(struct kymo_summary *summary, struct kymo_counter_tally *tally,
+                          const struct kymo_trace_track *track)
+{
+    if (summary->selection.from_ns || summary->selection.to_ns != UINT64_MAX)
+        return true;
+    struct kymo_trend_row row = { track->name, (uint64_t)tally->last, 0 };
+    if (!tally->place && !KYMO_ARRAY_PUSH(&summary->trends, row))
+        return false;
+    tally->place = tally->place ? tally->place : summary->trends.count;
+    summary->trends.items[tally->place - 1].last_bytes = (uint64_t)tally->last;
+    return true;
+}
+
+static bool collect_cpu_time(struct kymo_collector *collector, enum kymo_counter_role role,
+                             const struct kymo_trace_track *track, double growth)
 {
     const struct kymo_trace_thread *thread =
         track->thread || !track->process ? track->thread : track->process->main_thread;
@@ -94,7 +111,8 @@ static bool collect_cpu_time(struct kymo_collector *collector, const struct kymo
         return true;
     struct kymo_thread_tally *tally = KYMO_ARRAY_SLOT(&collector->threads, thread->index);
     if (tally)
-        tally->polled_ns += (uint64_t)growth;
+        *(role == KYMO_COUNTER_CPU_TIME ? &tally->polled_ns : &tally->polled_runnable_ns) +=
+            (uint64_t)growth;
     return tally;
 }
 
@@ -125,7 +143,10 @@ bool kymo_collect_counter(struct kymo_collector *collector, const struct kymo_tr
         summary->memory_total = (uint64_t)event->value;
         return true;
     case KYMO_COUNTER_CPU_TIME:
-        return collect_cpu_time(collector, track, growth);
+    case KYMO_COUNTER_RUNNABLE_TIME:
+        return collect_cpu_time(collector, tally->role, track, growth);
+    case KYMO_COUNTER_TREND:
+        return collect_trend(summary, tally, track);
     case KYMO_COUNTER_THROTTLED:
         return collect_quota(summary, tally, track, point);
     default:

@@ -94,6 +94,8 @@ bool kymo_collect_note(struct kymo_collector *collector, const struct kymo_trace
         return collect_source(collector, event->arguments, strcmp(name, "source") == 0);
     if (strcmp(name, "trigger") == 0 || strcmp(name, "perfetto trigger") == 0)
         return collect_trigger(summary, event);
+    uint64_t age_s = (uint64_t)kymo_arguments_number(&summary->trace, event->arguments, "age_s");
+    summary->trend_ns = KYMO_MAX(summary->trend_ns, age_s * KYMO_SECOND);
     if (strcmp(name, "cgroup") != 0 || !process)
         return true;
     struct kymo_quota_member member = { process, kymo_arguments_text(&summary->trace,

@@ -112,6 +112,7 @@ static const char *public_name(const char *function)
         "_start",
         "start_thread",
         "clone",
+        "clone3",
         "libc_start",
         "futex_",
         "lll_",
@@ -183,4 +184,30 @@ void kymo_stack_describe_running(const struct kymo_trace *trace, kymo_stack_id s
         kymo_buffer_printf(out, " < ");
         kymo_stack_describe(trace, stack, names - 1, out);
     }
+}
+
+bool kymo_stack_looks_idle(const struct kymo_trace *trace, kymo_stack_id stack)
+{
+    static const char *const calls[] = { "epoll_",         "poll",
+                                         "ppoll",          "select",
+                                         "pselect",        "accept",
+                                         "nanosleep",      "clock_nanosleep",
+                                         "pause",          "rt_sig",
+                                         "wait4",          "waitid",
+                                         "io_uring_enter", "io_getevents",
+                                         "pthread_cond_",  "pthread_clockjoin",
+                                         "pthread_join",   "runtime.notesleep" };
+    size_t user_frames = 0;
+    KYMO_STACK_FOREACH(at, trace, stack) {
+        const struct kymo_trace_frame *frame = kymo_stack_frame(trace, at);
+        const char *name = kymo_trace_text(trace, frame->function);
+        name = frame->in_kernel ? kernel_entry(name) : public_name(name);
+        for (size_t i = 0; name && i < KYMO_COUNT(calls); i++)
+            if (strncmp(name, calls[i], strlen(calls[i])) == 0)
+                return true;
+        /* Only the call that blocked counts: its callers are the program's own. */
+        if (!frame->in_kernel && name && ++user_frames == 2)
+            return false;
+    }
+    return false;
 }

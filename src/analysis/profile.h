@@ -67,3 +67,6 @@ void kymo_stack_describe(const struct kymo_trace *trace, kymo_stack_id stack, si
 /* The same for a sample, in which the innermost frame always matters. */
 void kymo_stack_describe_running(const struct kymo_trace *trace, kymo_stack_id stack, size_t names,
                                  struct kymo_buffer *out);
+
+/* Whether a thread that is blocked there is probably just waiting for work. */
+bool kymo_stack_looks_idle(const struct kymo_trace *trace, kymo_stack_id stack);

@@ -9,6 +9,14 @@ void kymo_summary_print(const struct kymo_summary *summary, struct kymo_sheet *s
 /* Only who grew and who stalled, which also explains a memory dump. */
 void kymo_summary_print_memory(const struct kymo_summary *summary, struct kymo_sheet *sheet);
 
+/* Ends the line with who waited where. */
+void kymo_wait_print(const struct kymo_trace *trace, const struct kymo_wait_row *row,
+                     struct kymo_sheet *sheet);
+
+/* The rows of `waits`; with `process`, only its threads that never woke. */
+void kymo_waits_json(const struct kymo_summary *summary, const struct kymo_trace_process *process,
+                     size_t rows, struct json_object *array);
+
 /* Tables hold at most `rows` rows. */
 struct json_object *kymo_summary_json(const struct kymo_summary *summary, size_t rows);
 

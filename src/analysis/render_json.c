@@ -200,14 +200,19 @@ static void add_functions(const struct kymo_summary *summary, size_t rows,
     }
 }
 
-static void add_waits(const struct kymo_summary *summary, size_t rows, struct json_object *array)
+void kymo_waits_json(const struct kymo_summary *summary, const struct kymo_trace_process *process,
+                     size_t rows, struct json_object *array)
 {
     const struct kymo_trace *trace = &summary->trace;
-    KYMO_ARRAY_FOREACH_FIRST(wait, &summary->waits, rows) {
+    KYMO_ARRAY_FOREACH(wait, &summary->waits) {
+        if (!rows || (process && (wait->finished || wait->thread->process != process)))
+            continue;
+        rows--;
         struct json_object *row = kymo_json_add_row(array);
         kymo_json_set_thread(row, "thread", trace, wait->thread);
         set_durations(row, "waits", &wait->waits);
         kymo_json_set(row, "finished", json_object_new_boolean(wait->finished));
+        kymo_json_set(row, "idle", json_object_new_boolean(wait->is_idle));
         kymo_json_set_stack(row, "stack", trace, wait->stack);
         kymo_json_set_thread(row, "waker", trace, wait->waker);
         kymo_json_set_stack(row, "waker_stack", trace, wait->waker_stack);
@@ -224,6 +229,15 @@ void kymo_memory_json(const struct kymo_summary *summary, size_t rows, struct js
         kymo_json_set_uint(row, "peak_bytes", (*process)->memory_peak);
         kymo_json_set_uint(row, "last_bytes", (*process)->memory_last);
     }
+    array = kymo_json_add_array(into, "memory_trends");
+    KYMO_ARRAY_FOREACH_FIRST(trend, &summary->trends, rows) {
+        struct json_object *row = kymo_json_add_row(array);
+        kymo_json_set_text(
+            row, "of", kymo_trace_text(&summary->trace, trend->track) + strlen(KYMO_TREND_PREFIX));
+        kymo_json_set_uint(row, "over_ns", summary->trend_ns);
+        kymo_json_set_uint(row, "first_bytes", trend->first_bytes);
+        kymo_json_set_uint(row, "last_bytes", trend->last_bytes);
+    }
     array = kymo_json_add_array(into, "reclaim_stalls");
     KYMO_ARRAY_FOREACH_FIRST(process, &summary->stallers, rows) {
         struct json_object *row = kymo_json_add_row(array);
@@ -239,7 +253,7 @@ struct json_object *kymo_summary_json(const struct kymo_summary *summary, size_t
     add_spans(summary, rows, kymo_json_add_array(report, "spans"));
     kymo_json_set_uint(report, "samples", summary->cpu_profile.count);
     add_functions(summary, rows, kymo_json_add_array(report, "functions"));
-    add_waits(summary, rows, kymo_json_add_array(report, "waits"));
+    kymo_waits_json(summary, NULL, rows, kymo_json_add_array(report, "waits"));
     kymo_memory_json(summary, rows, report);
     return report;
 }

@@ -6,6 +6,7 @@
 /* Less growth than this is noise, unless memory is what the trace is about. */
 #define NOTABLE_GROWTH KYMO_MIB
 #define PLACE_NAMES 3
+#define TREND_ROWS 2
 
 static void print_more(struct kymo_sheet *sheet, size_t count, const char *what)
 {
@@ -48,7 +49,9 @@ static void print_process(const struct kymo_summary *summary, const struct kymo_
     bool knows_delay = summary->cpu_basis == KYMO_CPU_FROM_SCHEDULING;
     kymo_buffer_printf(&sheet->line, "%9s %8s %8s %8s  ", KYMO_DURATION(activity->cpu_ns),
                        kymo_share_format(activity->cpu_ns, kymo_summary_length(summary)).text,
-                       knows_delay ? KYMO_DURATION(activity->runnable.total_ns) : "-",
+                       knows_delay || activity->runnable.total_ns
+                           ? KYMO_DURATION(activity->runnable.total_ns)
+                           : "-",
                        knows_delay ? KYMO_DURATION(activity->runnable.max_ns) : "-");
     kymo_process_label(&summary->trace, row->process, &sheet->line);
     kymo_sheet_end_row(sheet);
@@ -151,29 +154,47 @@ static void print_functions(const struct kymo_summary *summary, struct kymo_shee
     print_unnamed(summary, sheet);
 }
 
+void kymo_wait_print(const struct kymo_trace *trace, const struct kymo_wait_row *row,
+                     struct kymo_sheet *sheet)
+{
+    struct kymo_buffer *line = &sheet->line;
+    kymo_thread_label(trace, row->thread, line);
+    kymo_buffer_printf(line, "%s %s", row->finished ? "" : " still",
+                       row->stack                ? "in "
+                       : row->is_uninterruptible ? "blocked in the kernel"
+                                                 : "asleep");
+    kymo_stack_describe(trace, row->stack, PLACE_NAMES, line);
+    if (row->waker) {
+        kymo_buffer_printf(line, ", woken by ");
+        kymo_thread_label(trace, row->waker, line);
+    }
+    kymo_sheet_end_row(sheet);
+}
+
+/* Threads with no work wait longest of all, so they give up to half the rows to others. */
 static void print_waits(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     const struct kymo_trace *trace = &summary->trace;
     if (!summary->waits.count)
         return;
+    size_t others = 0, shown = 0, idle = 0;
+    KYMO_ARRAY_FOREACH(row, &summary->waits)
+        others += !row->is_idle;
+    size_t idle_rows = sheet->rows - KYMO_MIN(others, (sheet->rows + 1) / 2);
+
     kymo_sheet_gap(sheet);
     kymo_sheet_row(sheet, "%9s %8s %8s  WAIT", "LONGEST", "TOTAL", "TIMES");
-    KYMO_ARRAY_FOREACH_FIRST(row, &summary->waits, sheet->rows) {
-        struct kymo_buffer *line = &sheet->line;
-        kymo_buffer_printf(line, "%9s %8s %8s  ", KYMO_DURATION(row->waits.max_ns),
+    KYMO_ARRAY_FOREACH(row, &summary->waits) {
+        if (shown == sheet->rows || (row->is_idle && idle++ >= idle_rows))
+            continue;
+        kymo_buffer_printf(&sheet->line, "%9s %8s %8s  ", KYMO_DURATION(row->waits.max_ns),
                            KYMO_DURATION(row->waits.total_ns), KYMO_NUMBER(row->waits.count));
-        kymo_thread_label(trace, row->thread, line);
-        kymo_buffer_printf(line, "%s %s", row->finished ? "" : " still",
-                           row->stack                ? "in "
-                           : row->is_uninterruptible ? "blocked in the kernel"
-                                                     : "asleep");
-        kymo_stack_describe(trace, row->stack, PLACE_NAMES, line);
-        if (row->waker) {
-            kymo_buffer_printf(line, ", woken by ");
-            kymo_thread_label(trace, row->waker, line);
-        }
-        kymo_sheet_end_row(sheet);
+        kymo_wait_print(trace, row, sheet);
+        shown++;
     }
+    if (idle > idle_rows)
+        kymo_sheet_row(sheet, "  ... leaving out %s long waits of threads that look idle",
+                       KYMO_NUMBER(idle - idle_rows));
 }
 
 static void print_available(const struct kymo_summary *summary, struct kymo_sheet *sheet)
@@ -223,10 +244,24 @@ static void print_stallers(const struct kymo_summary *summary, struct kymo_sheet
     }
 }
 
+/* A slow leak hardly shows in the window itself. */
+static void print_trends(const struct kymo_summary *summary, struct kymo_sheet *sheet)
+{
+    if (summary->trend_ns <= 2 * kymo_summary_length(summary))
+        return;
+    KYMO_ARRAY_FOREACH_FIRST(row, &summary->trends, TREND_ROWS)
+        if (row->last_bytes >= row->first_bytes + NOTABLE_GROWTH)
+            kymo_sheet_say(sheet, "  In the last %.1f minutes, %s grew from %s to %s.",
+                           (double)summary->trend_ns / 60e9,
+                           kymo_trace_text(&summary->trace, row->track) + strlen(KYMO_TREND_PREFIX),
+                           KYMO_SIZE(row->first_bytes), KYMO_SIZE(row->last_bytes));
+}
+
 void kymo_summary_print_memory(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     print_growers(summary, 0, sheet);
     print_stallers(summary, sheet);
+    print_trends(summary, sheet);
     print_available(summary, sheet);
 }
 

@@ -156,8 +156,10 @@ static void add_threads_to_processes(struct kymo_collector *collector)
         struct kymo_activity *own = &summary->threads.items[(*thread)->index];
         struct kymo_process_row *row = &summary->processes.items[(*thread)->process->index];
         /* A thread can die between two polls and still have been sampled. */
-        if (summary->cpu_basis != KYMO_CPU_FROM_SCHEDULING)
+        if (summary->cpu_basis != KYMO_CPU_FROM_SCHEDULING) {
             own->cpu_ns = tally->polled_ns ? tally->polled_ns : tally->sampled_ns;
+            own->runnable.total_ns = tally->polled_runnable_ns;
+        }
         row->is_target |= tally->is_target;
         row->activity.cpu_ns += own->cpu_ns;
         row->activity.samples += own->samples;
@@ -200,10 +202,13 @@ static bool finish_waits(struct kymo_collector *collector)
     struct kymo_summary *summary = collector->summary;
     if (!summary->waits.count && !list_sleeps(collector))
         return false;
-    KYMO_ARRAY_FOREACH(row, &summary->waits)
+    KYMO_ARRAY_FOREACH(row, &summary->waits) {
+        row->is_idle = row->stack ? kymo_stack_looks_idle(&summary->trace, row->stack)
+                                  : !row->is_uninterruptible;
         if (row->waker_tid)
             row->waker = kymo_trace_find_thread(&summary->trace, row->waker_tid,
                                                 row->waits.max_at_ns + row->waits.max_ns);
+    }
     KYMO_ARRAY_SORT(&summary->waits, by_longest);
     return true;
 }
@@ -229,6 +234,12 @@ static int by_stall(const void *left, const void *right)
     const struct kymo_process_row *const *a = left, *const *b = right;
     uint64_t first = (*a)->activity.reclaim.total_ns, second = (*b)->activity.reclaim.total_ns;
     return first != second ? KYMO_COMPARE(second, first) : KYMO_COMPARE(*a, *b);
+}
+
+static int by_trend(const void *left, const void *right)
+{
+    const struct kymo_trend_row *a = left, *b = right;
+    return KYMO_COMPARE(b->last_bytes + a->first_bytes, a->last_bytes + b->first_bytes);
 }
 
 static void measure_memory(struct kymo_process_row *row)
@@ -264,6 +275,7 @@ static bool finish_processes(struct kymo_summary *summary)
     }
     KYMO_ARRAY_SORT(&summary->growers, by_growth);
     KYMO_ARRAY_SORT(&summary->stallers, by_stall);
+    KYMO_ARRAY_SORT(&summary->trends, by_trend);
     return ok;
 }
 
@@ -329,6 +341,7 @@ void kymo_summary_deinit(struct kymo_summary *summary)
     free(summary->spans.items);
     free(summary->functions.items);
     free(summary->waits.items);
+    free(summary->trends.items);
     free(summary->growers.items);
     free(summary->stallers.items);
     free(summary->memory_available.items);

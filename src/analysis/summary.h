@@ -101,6 +101,7 @@ struct kymo_wait_row {
     kymo_stack_id waker_stack;
     pid_t waker_tid;
     bool finished;
+    bool is_idle; /* it looks like waiting for work: a poll, a timer, a condition variable */
     bool is_uninterruptible; /* known only of sleeps */
 };
 
@@ -114,6 +115,14 @@ struct kymo_quota_member {
     const struct kymo_trace_process *process;
     kymo_string_id cgroup;
 };
+
+/* A process's memory over the hour, or less, that a flight recorder remembers. */
+struct kymo_trend_row {
+    kymo_string_id track; /* KYMO_TREND_PREFIX, then the process */
+    uint64_t first_bytes, last_bytes;
+};
+
+#define KYMO_TREND_PREFIX "last hour: RSS of "
 
 enum kymo_cpu_basis {
     KYMO_CPU_UNKNOWN,
@@ -148,6 +157,8 @@ struct kymo_summary {
     } growers, stallers;
     struct kymo_series memory_available; /* of the machine, thinned, keeping each low */
     uint64_t memory_total;
+    KYMO_ARRAY(struct kymo_trend_row) trends; /* by growth; none if the time was narrowed */
+    uint64_t trend_ns;                        /* how far back they go */
 };
 
 /* `summary` starts zeroed, and must be deinitialised whatever the result. */

@@ -167,7 +167,8 @@ def spans_by_sql(trace):
     rows = trace.rows("""
         with inner as (select parent_id as id, sum(dur) as dur from slice
                        where dur > 0 group by parent_id)
-        select name, slice.dur, slice.dur - ifnull(inner.dur, 0) from slice left join inner using (id)
+        select name, slice.dur, slice.dur - ifnull(inner.dur, 0)
+        from slice left join inner using (id)
         where slice.dur != 0 and ifnull(category, '') not like 'kymo%' order by slice.dur""")
     spans = {}
     for name in {row[0] for row in rows}:
@@ -185,7 +186,8 @@ def states_by_sql(trace, begin, end, by="process.pid"):
     rows = trace.rows(f"""
         select {by}, iif(state = 'R+', 'R', state), sum(inside), max(inside) from (
             select *, min(iif(dur < 0, {end}, ts + dur), {end}) - max(ts, {begin}) as inside
-            from thread_state where dur >= 0 or id in (select max(id) from thread_state group by utid)
+            from thread_state
+            where dur >= 0 or id in (select max(id) from thread_state group by utid)
         ) join thread using (utid) join process using (upid)
         where inside > 0 and tid != 0 group by 1, 2""")
     return {(row[0], row[1]): (row[2], row[3]) for row in rows}

@@ -155,7 +155,8 @@ def test_lost_switches_make_no_queueing():
                (2, b"\0\0"), (3, b"\0" + varint(50)), (4, b"\1\1"), (6, b"\0\1")]
     made.packets.append(packet((1, [(1, 0), (3, 1), (4, columns)])))
     answer = report(made.save())
-    assert (answer["processes"][0]["cpu_ns"], answer["processes"][0]["runnable"]["count"]) == (MS, 0)
+    row = answer["processes"][0]
+    assert (row["cpu_ns"], row["runnable"]["count"]) == (MS, 0)
     assert "lost" in answer["notices"][0]
 
 
@@ -191,6 +192,30 @@ def test_the_trigger_and_loss_come_first_and_it_fits_a_screen():
     assert lines[1] == "Trigger at 0.001s: crash: task100 died of SIGSEGV"
     assert "sched lost 1,234 events" in lines[2]
     assert len(lines) <= 40
+
+
+def test_idle_threads_do_not_crowd_out_other_waits():
+    made = MadeTrace()
+    for tid in range(10, 30):
+        made.thread(tid, "pool")
+        made.wait(tid, 0, 900 * MS, stack="__x64_sys_futex [k]\n___pthread_cond_wait\nnext_job")
+    made.wait(10, 950 * MS, 990 * MS,
+              stack="__x64_sys_futex [k]\npthread_mutex_lock\nput\npoll_jobs")
+    text = kymo("report", made.save()).stdout
+    assert "pool (pid 10) in futex < pthread_mutex_lock < put" in text
+    assert "leaving out 16 long waits" in text
+
+
+def test_cpu_time_from_proc_where_there_is_no_scheduling():
+    made = MadeTrace()
+    made.thread(10, "app")
+    for name, growth in [("cpu.time_ns", 7 * MS), ("cpu.runnable_ns", 2 * MS)]:
+        made.count(0, made.track(name, 10, counter=True), 500 * MS)
+        made.count(9 * MS, made.track(name, 10), 500 * MS + growth)
+    answer = report(made.save())
+    row = answer["processes"][0]
+    assert (answer["cpu_from"], row["cpu_ns"], row["runnable"]["total_ns"]) == (
+        "proc", 7 * MS, 2 * MS)
 
 
 @pytest.mark.parametrize("arguments", [[], ["--why"], ["--baseline", "empty.pftrace"]], ids=str)
@@ -288,7 +313,8 @@ def test_a_long_reading_shows_progress_on_a_terminal_only():
     with open("long", "wb") as file:
         for i in range(1000):
             times = varint(START + i * MS) + b"\1" * 3999
-            file.write(packet((1, [(1, 0), (4, [(1, times), *columns])])) + packet((1900, START + i * MS)))
+            file.write(packet((1, [(1, 0), (4, [(1, times), *columns])])))
+            file.write(packet((1900, START + i * MS)))
     assert not kymo("report", "long").stderr
     terminal, device = pty.openpty()
     with open(terminal, "rb", buffering=0) as screen:

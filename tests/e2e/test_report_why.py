@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 from harness import Trace, kymo, need, need_program, need_root, program, record, run
-from report_support import (MS, PREEMPTED, UNINTERRUPTIBLE, MadeTrace, assert_adds_up, explain,
-                            random_trace, report, states_by_sql)
+from report_support import (MS, PREEMPTED, START, UNINTERRUPTIBLE, MadeTrace, assert_adds_up,
+                            explain, random_trace, report, states_by_sql)
 
 
 def planted(cause):
@@ -58,7 +58,8 @@ def ran(guest, tmp_path_factory):
         "reclaim": f"""
             echo -1 >/proc/sys/kernel/sched_rt_runtime_us
             taskset -p 2 $(grep -l ^kswapd0 /proc/*/comm | cut -d/ -f3)
-            taskset 1 kymo record -F 19 -o reclaim.pftrace -- taskset 2 report-causes memory {cached}""",
+            taskset 1 kymo record -F 19 -o reclaim.pftrace -- \
+                taskset 2 report-causes memory {cached}""",
     }, memory_mib=256)
 
 
@@ -193,12 +194,31 @@ def test_a_memory_dump_says_who_grew_and_who_stalled():
         made.memory(i * 1000, 12, 500_000)
     made.span(made.track("Memory stalls", 12), "direct reclaim", 12 * MS, 55 * MS, "kymo.reclaim")
     made.note(60 * MS, "trigger", name="memory")
+    made.note(0, "30 min 0 s ago", age_s=1800)
+    for time, mib in [(0, 100), (60 * MS, 488)]:
+        made.count(time, made.track("last hour: RSS of disk (pid 12)", counter=True), mib << 20)
     answer = report(made.save(), "--why")
     assert [(row["process"], row["first_bytes"], row["peak_bytes"])
             for row in answer["memory_growth"]] == [("middle", 1 << 20, 1_124_424 * 1024)]
     assert answer["reclaim_stalls"][0]["process"] == "disk"
     assert answer["explained"][0]["causes"][0]["kind"] == "direct reclaim"
-    assert "middle (pid 11) grew most" in kymo("report", "made.pftrace", "--why").stdout
+    text = kymo("report", "made.pftrace", "--why").stdout
+    assert "middle (pid 11) grew most" in text
+    assert "In the last 30.0 minutes, disk (pid 12) grew from 100 MiB to 488 MiB" in text
+
+
+def test_a_hang_shows_the_other_blocked_threads():
+    made = MadeTrace()
+    made.thread(10, "app")
+    made.thread(11, "right", pid=10)
+    made.span(10, "request", 0, None, **{"kymo.began_ns": START - 5000 * MS})
+    made.wait(10, MS, None, stack="pthread_mutex_lock\ntake_a")
+    made.wait(11, MS, None, stack="pthread_mutex_lock\ntake_b")
+    made.note(90 * MS, "trigger", name="snap")
+    text = kymo("report", made.save(), "--why").stdout
+    assert "still open after 90.0 ms" in text and "5.00 s before the trace" in text
+    assert "take_a, with no wake-up in the trace" in text
+    assert "right (tid 11) of app still in pthread_mutex_lock < take_b" in text
 
 
 def test_it_says_what_the_trace_lacks():

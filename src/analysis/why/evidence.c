@@ -53,8 +53,13 @@ static void note_arguments(struct kymo_evidence *evidence, const struct kymo_sli
             continue;
         struct kymo_cursor arguments = slice->arguments;
         KYMO_ARGUMENTS_FOREACH(argument, &evidence->trace, &arguments) {
+            const char *name = kymo_trace_text(&evidence->trace, argument.name);
+            if (strcmp(name, "kymo.began_ns") == 0) {
+                inquiry->began_ns = KYMO_MIN(argument.bits, slice->begin_ns);
+                continue;
+            }
             kymo_buffer_printf(&inquiry->arguments, "%s%s=", inquiry->arguments.size ? " " : "",
-                               kymo_trace_text(&evidence->trace, argument.name));
+                               name);
             kymo_argument_format(&argument, &inquiry->arguments);
         }
     }

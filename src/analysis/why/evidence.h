@@ -62,6 +62,7 @@ struct kymo_seen_cpu {
 struct kymo_inquiry {
     struct kymo_period period;
     const struct kymo_trace_track *track; /* of the summary's trace, or NULL */
+    uint64_t began_ns;                    /* if that was before the trace; else 0 */
     struct kymo_buffer arguments;         /* "rows=5 table=users" */
 };
 

@@ -64,6 +64,15 @@ static void note_lacks(struct kymo_why *why)
                 note_lacks_of_cause(why, cause);
 }
 
+static void note_stuck(struct kymo_why *why)
+{
+    const struct kymo_account *account = why->subjects[0].account;
+    const struct kymo_cause *cause =
+        account && account->causes.count ? account->causes.items : NULL;
+    if (cause && cause->part == KYMO_PART_BLOCKED && !cause->was_woken)
+        why->stuck = why->subjects[0].thread->process;
+}
+
 static bool account_for(struct kymo_why *why, struct kymo_subject *subject)
 {
     const struct kymo_account *typical = why->typical.account;
@@ -92,5 +101,6 @@ struct kymo_error *kymo_why_explain(const struct kymo_query *query,
     for (size_t i = 0; ok && i < why->subject_count; i++)
         ok = account_for(why, &why->subjects[i]);
     note_lacks(why);
+    note_stuck(why);
     return kymo_error_unless(ok);
 }

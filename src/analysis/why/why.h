@@ -36,6 +36,8 @@ struct kymo_why {
     struct kymo_subject subjects[KYMO_SLOWEST], typical;
     size_t subject_count;
     bool has_typical;
+    /* If the answer is a wait that never ended, that thread's process, in the summary's trace. */
+    const struct kymo_trace_process *stuck;
     const char *lacks[8]; /* what the trace lacks for a full answer; ends with NULL */
     struct kymo_evidence evidence;
 };

@@ -62,6 +62,8 @@ static struct json_object *subject_json(const struct kymo_why *why,
                        : why->kind == KYMO_SUBJECT_LIFE ? subject->thread->process->name
                                                         : subject->thread->name);
     kymo_json_set_text(object, "arguments", kymo_buffer_text(&arguments));
+    if (inquiry->began_ns)
+        kymo_json_set_uint(object, "real_begin_ns", inquiry->began_ns);
     kymo_json_set_uint(object, "begin_ns", inquiry->period.begin_ns);
     kymo_json_set_uint(object, "duration_ns", kymo_period_length(inquiry->period));
     kymo_json_set(object, "finished", json_object_new_boolean(subject->finished));
@@ -80,6 +82,9 @@ struct json_object *kymo_why_json(const struct kymo_why *why, size_t rows)
         kymo_json_append(array, subject_json(why, &why->subjects[i], rows));
     if (why->has_typical)
         kymo_json_set(report, "typical", subject_json(why, &why->typical, rows));
+    if (why->stuck)
+        kymo_waits_json(why->summary, why->stuck, rows,
+                        kymo_json_add_array(report, "still_blocked"));
     array = kymo_json_add_array(report, "lacks");
     for (const char *const *lack = why->lacks; *lack; lack++)
         kymo_json_append(array, kymo_json_string(*lack));

@@ -75,6 +75,9 @@ static void describe_subject(const struct kymo_why *why, const struct kymo_subje
                            length.text);
     }
     kymo_buffer_printf(out, ", from %s", kymo_moment_format(trace, period.begin_ns).text);
+    if (subject->inquiry.began_ns)
+        kymo_buffer_printf(out, " (and %s before the trace)",
+                           KYMO_DURATION(period.begin_ns - subject->inquiry.began_ns));
 }
 
 /* Whether the main cause is one of many, such as one function of a flat profile. */
@@ -210,6 +213,23 @@ static void print_account(const struct kymo_why *why, const struct kymo_account 
     kymo_sheet_row(sheet, "IN ALL");
 }
 
+/* In a deadlock, the other threads hold the answer. */
+static void print_stuck(const struct kymo_why *why, struct kymo_sheet *sheet)
+{
+    size_t shown = 0;
+    for (int idle = 0; idle < 2; idle++) {
+        KYMO_ARRAY_FOREACH(row, &why->summary->waits) {
+            if (row->finished || row->is_idle != idle || row->thread->process != why->stuck ||
+                row->thread == why->subjects[0].thread || shown == sheet->rows)
+                continue;
+            if (!shown++)
+                kymo_sheet_say(sheet, "Other threads of that process were blocked to the end too:");
+            kymo_buffer_printf(&sheet->line, "%9s  ", KYMO_DURATION(row->waits.max_ns));
+            kymo_wait_print(&why->summary->trace, row, sheet);
+        }
+    }
+}
+
 static void print_first(const struct kymo_why *why, struct kymo_sheet *sheet)
 {
     const struct kymo_subject *subject = &why->subjects[0];
@@ -232,6 +252,7 @@ static void print_first(const struct kymo_why *why, struct kymo_sheet *sheet)
                        kymo_trace_text(&why->summary->trace, subject->thread->process->command));
     if (subject->account) {
         print_answer(&why->evidence.trace, subject->account, sheet);
+        print_stuck(why, sheet);
         print_account(why, subject->account, sheet);
     }
 }

@@ -72,8 +72,6 @@ static inline uint64_t split_packet(struct kymo_cursor *bytes, struct packet *pa
             packet->has_time = true;
         } else if (field.number == PB_PACKET_SEQUENCE) {
             sequence_id = field.value;
-        } else if (field.number == PB_PACKET_TRACK_EVENT) {
-            packet->payload = field;
         } else if (field.number == PB_PACKET_SEQUENCE_FLAGS) {
             packet->flags |= field.value;
         } else if (field.number == PB_PACKET_TIMESTAMP_CLOCK) {
