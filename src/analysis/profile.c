@@ -141,8 +141,9 @@ static const char *public_name(const char *function)
     return is_inner && strncmp(name, "libc_", strlen("libc_")) == 0 ? name + strlen("libc_") : name;
 }
 
-void kymo_stack_describe(const struct kymo_trace *trace, kymo_stack_id stack, size_t names,
-                         struct kymo_buffer *out)
+/* False if the stack has no frame worth showing. `lead` goes before the first. */
+static bool describe(const struct kymo_trace *trace, kymo_stack_id stack, size_t names,
+                     const char *lead, struct kymo_buffer *out)
 {
     const char *previous = NULL;
     kymo_stack_id user = stack;
@@ -151,7 +152,7 @@ void kymo_stack_describe(const struct kymo_trace *trace, kymo_stack_id stack, si
             previous =
                 kernel_entry(kymo_trace_text(trace, kymo_stack_frame(trace, user)->function));
     if (previous) {
-        kymo_buffer_printf(out, "%s", previous);
+        kymo_buffer_printf(out, "%s%s", lead, previous);
         names--;
     }
     /* A kernel thread, or an interrupt, has only kernel frames to show. */
@@ -159,13 +160,20 @@ void kymo_stack_describe(const struct kymo_trace *trace, kymo_stack_id stack, si
          at = kymo_stack_callers(trace, at)) {
         const char *name =
             public_name(kymo_trace_text(trace, kymo_stack_frame(trace, at)->function));
-        if (!name || (previous && strcmp(name, previous) == 0))
+        bool is_waking = name && kymo_stack_frame(trace, at)->in_kernel && strstr(name, "wake_");
+        if (!name || is_waking || (previous && strcmp(name, previous) == 0))
             continue;
-        kymo_buffer_printf(out, "%s%s", previous ? " < " : "", name);
+        kymo_buffer_printf(out, "%s%s", previous ? " < " : lead, name);
         previous = name;
         names--;
     }
-    if (!previous && stack)
+    return previous;
+}
+
+void kymo_stack_describe(const struct kymo_trace *trace, kymo_stack_id stack, size_t names,
+                         struct kymo_buffer *out)
+{
+    if (stack && !describe(trace, stack, names, "", out))
         kymo_buffer_printf(out, "%s",
                            kymo_trace_text(trace, kymo_stack_frame(trace, stack)->function));
 }
@@ -180,10 +188,8 @@ void kymo_stack_describe_running(const struct kymo_trace *trace, kymo_stack_id s
                        innermost->in_kernel && innermost->named ? " [kernel]" : "");
     while (stack && kymo_stack_frame(trace, stack)->function == innermost->function)
         stack = kymo_stack_callers(trace, stack);
-    if (stack && names > 1) {
-        kymo_buffer_printf(out, " < ");
-        kymo_stack_describe(trace, stack, names - 1, out);
-    }
+    if (names > 1)
+        describe(trace, stack, names - 1, " < ", out);
 }
 
 bool kymo_stack_looks_idle(const struct kymo_trace *trace, kymo_stack_id stack)
@@ -210,4 +216,15 @@ bool kymo_stack_looks_idle(const struct kymo_trace *trace, kymo_stack_id stack)
             return false;
     }
     return false;
+}
+
+kymo_stack_id kymo_stack_place(const struct kymo_trace *trace, kymo_stack_id stack)
+{
+    KYMO_STACK_FOREACH(at, trace, stack) {
+        const struct kymo_trace_frame *frame = kymo_stack_frame(trace, at);
+        /* A stack whose user part was not copied ends in a mark that all such stacks share. */
+        if (!frame->in_kernel)
+            return strcmp(kymo_trace_text(trace, frame->function), "[cut]") == 0 ? stack : at;
+    }
+    return stack;
 }

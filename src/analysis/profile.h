@@ -70,3 +70,6 @@ void kymo_stack_describe_running(const struct kymo_trace *trace, kymo_stack_id s
 
 /* Whether a thread that is blocked there is probably just waiting for work. */
 bool kymo_stack_looks_idle(const struct kymo_trace *trace, kymo_stack_id stack);
+
+/* What waits are grouped by: the stack less the kernel's frames, unless it has no others. */
+kymo_stack_id kymo_stack_place(const struct kymo_trace *trace, kymo_stack_id stack);

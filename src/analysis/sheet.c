@@ -140,14 +140,19 @@ void kymo_thread_label(const struct kymo_trace *trace, const struct kymo_trace_t
                        struct kymo_buffer *out)
 {
     const struct kymo_trace_process *process = thread->process;
-    if (process->main_thread == thread) {
+    const char *name = kymo_trace_text(trace, thread->name);
+    const char *program = kymo_trace_text(trace, process->name);
+    bool is_main = process->main_thread == thread;
+    /* The kernel keeps only the start of a name. */
+    bool is_namesake = strncmp(program, name, strlen(name)) == 0;
+    if (is_main && is_namesake) {
         kymo_process_label(trace, process, out);
         return;
     }
-    kymo_buffer_printf(out, thread->name ? "%s (tid %d)" : "%stid %d",
-                       kymo_trace_text(trace, thread->name), thread->tid);
-    if (process->name && process->name != thread->name)
-        kymo_buffer_printf(out, " of %s", kymo_trace_text(trace, process->name));
+    kymo_buffer_printf(out, *name ? "%s (%s %d)" : "%s%s %d", name, is_main ? "pid" : "tid",
+                       thread->tid);
+    if (*program && !(is_namesake && *name))
+        kymo_buffer_printf(out, " of %s", program);
 }
 
 struct kymo_figure kymo_share_format(uint64_t part, uint64_t whole)

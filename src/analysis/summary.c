@@ -60,8 +60,8 @@ static bool collect_wait(struct kymo_collector *collector, const struct kymo_sli
 {
     struct kymo_summary *summary = collector->summary;
     struct kymo_trace_thread *thread = slice->track->thread;
-    struct kymo_wait_row *row = KYMO_ARRAY_BY_KEY(&summary->waits, &collector->wait_places,
-                                                  (uint64_t)thread->index << 32 | slice->stack);
+    uint64_t key = (uint64_t)thread->index << 32 | kymo_stack_place(&summary->trace, slice->stack);
+    struct kymo_wait_row *row = KYMO_ARRAY_BY_KEY(&summary->waits, &collector->wait_places, key);
     if (!row)
         return false;
     if (add_duration(&row->waits, begin_ns, end_ns))

@@ -10,7 +10,7 @@ from report_support import (MS, PREEMPTED, START, UNINTERRUPTIBLE, MadeTrace, as
 
 def planted(cause):
     need_root()
-    trace = record("--", program("report-causes"), cause)
+    trace = record( "--", program("report-causes"), cause)
     account, first = explain(trace.path)
     assert (account["name"], account["arguments"]) == ("request", "id=10")
     return account, first
@@ -138,6 +138,20 @@ def test_the_chain_of_wakers_beside_a_typical_instance():
         "until woken by middle (pid 11).",
         "  For 46.0 ms of that, middle (pid 11) was blocked, until woken by disk (pid 12).",
         "  For 40.0 ms of that, disk (pid 12) was waiting for I/O."]
+
+
+@pytest.mark.parametrize("kernel, part", [
+    ("io_schedule", "io"), ("__x64_sys_fdatasync", "io"), ("rwsem_down_write_slowpath", "blocked"),
+    ("try_to_free_pages", "reclaim")])
+def test_the_kernels_frames_tell_what_a_wait_is_for(kernel, part):
+    made = MadeTrace()
+    made.thread(10, "app")
+    made.span(10, "request", 0, 9 * MS)
+    for begin, inner in [(0, "one_way"), (4 * MS, "another")]:
+        made.wait(10, begin, begin + 4 * MS, stack=f"{inner} [k]\n{kernel} [k]\ncommit")
+    _, cause = explain(made.save())
+    assert (cause["part"], cause["ns"], cause["count"]) == (part, 8 * MS, 2)
+    assert len(report("made.pftrace")["waits"]) == 1
 
 
 def test_what_is_usual_is_not_the_cause():

@@ -22,7 +22,7 @@ struct kymo_cause {
     uint64_t count; /* of samples, or of stretches */
     /* Running: the commonest stack that ends in one function. Blocked and I/O: where. */
     kymo_stack_id stack;
-    /* Runnable: who had the CPU, or NULL if it was idle. Blocked and I/O: the waker, or NULL. */
+    /* Runnable: who had the CPU, or NULL if it was idle. Blocked: the waker, or NULL. */
     const struct kymo_trace_thread *thread;
     kymo_stack_id waker_stack;
     bool was_woken;

@@ -87,6 +87,33 @@ static bool is_io(const struct kymo_trace *trace, const struct kymo_cause *cause
     return !cause->thread || strchr(kymo_trace_text(trace, cause->thread->name), '/');
 }
 
+/* The kernel may make a thread wait for memory outside the events that mark reclaim. */
+static const char *memory_wait(const struct kymo_trace *trace, const struct kymo_cause *cause)
+{
+    static const struct {
+        const char *function, *name;
+    } places[] = {
+        { "try_to_free_pages", "direct reclaim" },
+        { "try_to_free_mem_cgroup_pages", "cgroup reclaim" },
+        { "mem_cgroup_handle_over_high", "a pause for passing memory.high" },
+        { "try_to_compact_pages", "compaction" },
+    };
+    KYMO_STACK_FOREACH(at, trace, cause->stack) {
+        const struct kymo_trace_frame *frame = kymo_stack_frame(trace, at);
+        for (size_t i = 0; frame->in_kernel && i < KYMO_COUNT(places); i++)
+            if (strstr(kymo_trace_text(trace, frame->function), places[i].function))
+                return places[i].name;
+    }
+    const char *waker = cause->thread ? kymo_trace_text(trace, cause->thread->name) : "";
+    return strncmp(waker, "kswapd", strlen("kswapd")) == 0 ? "direct reclaim" : NULL;
+}
+
+static void enter_reclaim(struct kymo_ledger *ledger, struct kymo_period period, const char *name)
+{
+    charge(ledger, (struct kymo_cause){ .part = KYMO_PART_RECLAIM, .name = name },
+           kymo_hash_bytes(name, strlen(name)), kymo_period_length(period));
+}
+
 /* Either of `stretch` and `wait` may be NULL. */
 static void enter_blocked(struct kymo_ledger *ledger, struct kymo_period period,
                           const struct kymo_seen_stretch *stretch,
@@ -103,9 +130,17 @@ static void enter_blocked(struct kymo_ledger *ledger, struct kymo_period period,
         if (!like.thread && wait->waker_tid)
             like.thread = kymo_trace_find_thread(trace, wait->waker_tid, wait->period.end_ns);
     }
+    const char *stall = memory_wait(trace, &like);
+    if (stall) {
+        enter_reclaim(ledger, period, stall);
+        return;
+    }
     bool is_uninterruptible = stretch && stretch->state == KYMO_STATE_UNINTERRUPTIBLE;
     like.part = is_io(trace, &like, is_uninterruptible) ? KYMO_PART_IO : KYMO_PART_BLOCKED;
-    struct kymo_cause *cause = charge(ledger, like, like.stack, kymo_period_length(period));
+    if (like.part == KYMO_PART_IO) /* which of the kernel's workers finished it says nothing */
+        like = (struct kymo_cause){ .part = KYMO_PART_IO, .stack = like.stack };
+    struct kymo_cause *cause =
+        charge(ledger, like, kymo_stack_place(trace, like.stack), kymo_period_length(period));
     if (cause && like.thread)
         ledger->failed |= !KYMO_ARRAY_PUSH(&cause->periods, period);
 }
@@ -157,9 +192,7 @@ void kymo_ledger_enter(struct kymo_ledger *ledger, struct kymo_period period)
             KYMO_FIRST_AFTER(&seen->stretches, piece.begin_ns);
         const struct kymo_seen_slice *wait = KYMO_FIRST_AFTER(&seen->waits, piece.begin_ns);
         if (covers(reclaim ? &reclaim->period : NULL, &piece)) {
-            const char *name = kymo_trace_text(&ledger->evidence->trace, reclaim->name);
-            charge(ledger, (struct kymo_cause){ .part = KYMO_PART_RECLAIM, .name = name },
-                   reclaim->name, kymo_period_length(piece));
+            enter_reclaim(ledger, piece, kymo_trace_text(&ledger->evidence->trace, reclaim->name));
         } else if (covers(stretch ? &stretch->period : NULL, &piece)) {
             enter_stretch(ledger, piece, stretch);
         } else if (covers(wait ? &wait->period : NULL, &piece)) {

@@ -1,7 +1,7 @@
 #include "analysis/why/why.h"
 
 /* A part below this fraction of the whole needs no apology for a lack of detail. */
-#define NOTABLE_SHARE 10
+#define NOTABLE_SHARE 4
 
 void kymo_why_deinit(struct kymo_why *why)
 {
@@ -31,10 +31,11 @@ static void note_lacks_of_cause(struct kymo_why *why, const struct kymo_cause *c
                       : "The trace has no scheduling, so it cannot tell running from waiting. "
                         "Record with the sched source.");
     if (cause->part == KYMO_PART_RUNNING && !cause->stack)
-        lack(why, summary->cpu_profile.count
-                      ? "No stack sample fell in that running time. Sample more often with -F."
-                      : "The trace has no stack samples, so it cannot name what ran. Record with "
-                        "the stacks source.");
+        lack(why,
+             summary->cpu_profile.count
+                 ? "No stack sample fell in that running time: it was short, or outside the target."
+                 : "The trace has no stack samples, so it cannot name what ran. Record with "
+                   "the stacks source.");
     if ((cause->part == KYMO_PART_BLOCKED || cause->part == KYMO_PART_IO) && !cause->stack)
         lack(why,
              summary->wait_profile.count

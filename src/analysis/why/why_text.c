@@ -290,10 +290,14 @@ void kymo_why_print(const struct kymo_why *why, struct kymo_sheet *sheet)
         print_memory_answer(why->summary, sheet);
     if (why->subject_count)
         print_first(why, sheet);
-    if (why->subject_count > 1)
-        kymo_sheet_gap(sheet);
-    for (size_t i = 1; i < why->subject_count; i++)
+    uint64_t usual_ns = kymo_period_length(why->typical.inquiry.period);
+    for (size_t i = 1; i < why->subject_count; i++) {
+        if (kymo_period_length(why->subjects[i].inquiry.period) < usual_ns + usual_ns / 2)
+            break;
+        if (i == 1)
+            kymo_sheet_gap(sheet);
         print_next(why, &why->subjects[i], sheet);
+    }
     if (why->lacks[0])
         kymo_sheet_gap(sheet);
     for (const char *const *lack = why->lacks; *lack; lack++)

@@ -96,7 +96,7 @@ struct kymo_decoder {
     struct kymo_stream tasks, gauges;
     uint64_t latest_ns, ftrace_from_ns;
     bool keeps_early_ftrace;
-    bool is_kymos; /* a watermark has been seen */
+    bool is_kymos; /* one of the recorder's own events has been seen */
     kymo_string_id recorder_category, callstack, waker_callstack;
 
     /* In time order. */

@@ -57,7 +57,7 @@ static inline struct kymo_trace_thread *named_thread(struct kymo_decoder *decode
                                                      uint64_t name, uint64_t time_ns)
 {
     struct kymo_trace_thread *thread = kymo_decoder_thread(decoder, 0, (pid_t)tid, time_ns);
-    if (thread && name) {
+    if (thread && name && !thread->named_by_recorder) {
         thread->name = (kymo_string_id)name;
         thread->named_by_kernel = true;
     }

@@ -147,7 +147,6 @@ static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence
         kymo_decode_trigger(decoder, time_ns, bytes);
         return true;
     case PB_PACKET_KYMO_WATERMARK:
-        decoder->is_kymos = true;
         /* Events at the watermark itself may still come. */
         if (payload->value)
             deliver_until(reader, KYMO_MIN(payload->value - 1, TIME_LIMIT_NS));

@@ -155,15 +155,20 @@ void kymo_decoder_bind_track(struct kymo_decoder *decoder, struct kymo_decoded_t
     }
 }
 
-/* The kernel's name for a thread, and the process tree's for a process, follow an exec better. */
+/*
+ * kymo describes a thread again when it is renamed, which a switch shows only if the thread runs
+ * again. Others describe it once, so the kernel's name is newer.
+ */
 void kymo_decoder_name_task(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
                             kymo_string_id name)
 {
     kymo_decoder_bind_track(decoder, track, 0);
     struct kymo_trace_thread *thread = track->shown.thread;
     struct kymo_trace_process *process = track->shown.process;
-    if (name && thread && !thread->named_by_kernel)
+    if (name && thread && (decoder->is_kymos || !thread->named_by_kernel)) {
         thread->name = name;
+        thread->named_by_recorder = decoder->is_kymos;
+    }
     if (name && process && !process->command)
         process->name = name;
 }

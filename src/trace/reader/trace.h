@@ -37,7 +37,7 @@ struct kymo_trace_thread {
     uint64_t first_ns, last_ns;         /* of its events; 0 if it has none */
     struct kymo_trace_thread *predecessor; /* the one that had this id before, or NULL */
     bool born, ended;                      /* the trace shows it */
-    bool named_by_kernel;
+    bool named_by_kernel, named_by_recorder;
     uint64_t track_uuid;
 };
 

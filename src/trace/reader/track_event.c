@@ -185,6 +185,7 @@ void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence 
         else if (field.number == RD_EVENT_LEGACY)
             legacy = field.bytes;
     }
+    decoder->is_kymos |= category == decoder->recorder_category;
     track = track ? track : kymo_decoder_track(decoder, 0);
     if (track && !type && !bytes.failed)
         type = decode_legacy(decoder, track, time_ns, legacy);

@@ -114,19 +114,18 @@ static pid_t start_hog(sem_t **go)
 
 static int write_journal(void)
 {
-    static char block[1 << 20];
-    int fd = open("journal", O_CREAT | O_WRONLY | O_TRUNC, 0600);
+    static const char block[1 << 20];
+    int fd = creat("journal", 0600);
     check(fd >= 0, "journal");
-    memset(block, 'j', sizeof(block));
-    for (int i = 0; i < 128; i++)
+    for (int i = 0; i < 64; i++)
         check(write(fd, block, sizeof(block)) > 0, "write");
     return fd;
 }
 
+/* On a fast disk, fsync() computes about as long as it waits. This leaves that to the kernel. */
 OWN_FRAME void sync_journal(int fd)
 {
-    check(fsync(fd) == 0, "fsync");
-    unlink("journal");
+    check(syncfs(fd) == 0, "syncfs");
 }
 
 /* Each request keeps more memory, until the kernel must take back the pages of a mapped file. */
@@ -180,6 +179,8 @@ static void serve_slowly(const char *cause)
     usual_work();
     KYMO_END();
 
+    if (journal >= 0)
+        unlink("journal");
     if (locks)
         pthread_join(holder, NULL);
     if (hog)
