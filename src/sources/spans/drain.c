@@ -91,10 +91,13 @@ static void identify(struct kymo_producer *producer, struct kymo_span_drain *dra
         const struct kymo_chunk_header *header = kymo_chunk_header(&piece->chunk);
         bool was_complete = is_complete(producer, &piece->chunk);
         /* Pairs with the release in the producer's next_chunk(). */
-        if (atomic_load_explicit(&header->recording, memory_order_acquire) == producer->recording) {
+        uint32_t recording = atomic_load_explicit(&header->recording, memory_order_acquire);
+        if (recording == producer->recording) {
             piece->writer = header->writer;
             piece->sequence = header->sequence;
             drain->pieces.items[kept++] = *piece;
+        } else if (recording && producer->is_ours_from_birth) {
+            producer->is_damaged = true;
         } else if (was_complete) {
             free_chunk(producer, &piece->chunk);
         }

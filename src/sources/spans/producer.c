@@ -105,7 +105,8 @@ enum kymo_attach kymo_producer_attach(struct kymo_producer *producer,
         return KYMO_ATTACH_TAKEN;
 
     producer->recording = terms->recording;
-    if (current == terms->recording)
+    producer->is_ours_from_birth = current == terms->recording;
+    if (producer->is_ours_from_birth)
         return KYMO_ATTACH_DONE;
 
     take_over(producer);

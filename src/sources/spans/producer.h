@@ -25,6 +25,7 @@ struct kymo_producer {
     pid_t pid, inner_pid; /* as the recorder knows it, and as it knows itself */
     uid_t user;
     uint32_t recording;
+    bool is_ours_from_birth; /* so no chunk is of another recording */
     struct kymo_control *control;
     struct kymo_pages pages;
     atomic_size_t queued_bytes;  /* drained and not yet reduced */

@@ -158,6 +158,8 @@ static bool know_site(struct kymo_producer *producer, uint32_t site)
 {
     size_t count = producer->known_sites.count;
     if (site >= count) {
+        if (site > atomic_load_explicit(&producer->control->sites_used, memory_order_relaxed))
+            return false;
         if (!KYMO_ARRAY_RESERVE(&producer->known_sites, site + 1 - count))
             return false;
         memset(producer->known_sites.items + count, 0, site + 1 - count);

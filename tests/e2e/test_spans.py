@@ -1,0 +1,311 @@
+"""libkymo and the spans source, judged by Perfetto's engine."""
+import os
+import signal
+from pathlib import Path
+from subprocess import PIPE
+
+import pytest
+
+from harness import (ROOT, WITH_TRACEFS, Trace, kymo, need_program, need_root, program, record, run,
+                     start, wait_until)
+
+SCENES = program("spans-scenes")
+OURS = """select s.*, t.tid, t.name as thread, p.pid from slice s
+          join thread_track k on k.id = s.track_id join thread t using (utid)
+          join process p using (upid)"""
+
+
+def spans(*command, options=(), **more):
+    return record("--sources", "spans", *options, "--", *command, **more)
+
+
+def counts(trace):
+    return dict(trace.rows(f"select name, count(*) as n from ({OURS}) group by name"))
+
+
+def argument(trace, span, key):
+    return trace.value("select extract_arg(arg_set_id, ?) as a from slice where name = ?",
+                       f"debug.{key}", span)
+
+
+class Puppet:
+    """The puppet scene, alone or as the command of a recorder."""
+
+    def __init__(self, *recorder):
+        self.process = start(*recorder, SCENES, "puppet", stdin=PIPE)
+        self.lines = 0
+        self.do("nothing -")
+
+    def do(self, *lines):
+        for line in lines:
+            self.process.send(line + "\n")
+        self.lines += len(lines)
+        self.process.wait_for(rf"done {self.lines}\n")
+
+    def finish(self):
+        self.process.popen.stdin.close()
+        return self.process.wait()
+
+
+@pytest.mark.concurrent
+@pytest.mark.parametrize("build", ["spans-scenes", "spans-static", "spans-shared"])
+def test_every_kind_of_event(build):
+    trace = spans(program(build), "api", "made later")
+    assert trace.rows(f"select name, depth, coalesce(category, '') as c from ({OURS}) order by ts") == [
+        ("constructor", 0, "life"), ("api", 0, ""), ("query", 1, "db"), ("packet", 2, "net.debug"),
+        ("made later", 3, "net.send"), ("plain", 1, "db"), ("ask", 1, ""), ("reply", 0, "")]
+    values = [argument(trace, "api", key) for key in "int uint real text part long".split()]
+    assert values == [-3, 4, 0.5, "café", "ab", "x" * 4093 + "…"]
+    assert trace.column("select value from counter order by ts") == [-2, 1.5, 3]
+    assert trace.value("select count(distinct track_id) as n from counter") == 1
+    assert trace.rows("""select a.name as a, b.name as b from flow join slice a on a.id = slice_out
+                         join slice b on b.id = slice_in""") == [("ask", "reply")]
+    assert trace.value("select dur from slice where name = 'request'") > 0
+    assert trace.value(f"select thread from ({OURS}) where name = 'reply'") == "helper"
+    assert trace.result.summary["spans"] == (18, 0)
+
+
+def test_categories_leave_spans_out_and_keep_the_nesting():
+    trace = spans(SCENES, "api", "sent", options=["--categories", "net.*,-net.debug"])
+    assert trace.rows(f"select name, depth from ({OURS}) where dur >= 0 order by ts") == [
+        ("api", 0), ("sent", 1), ("ask", 1), ("reply", 0)]
+    assert "end a pattern" in kymo("record", "--categories", "*x", "true", status=125).stderr
+
+
+def test_more_names_than_a_sequence_keeps():
+    found = counts(spans(SCENES, "names", 20000))
+    assert found == {"constructor": 1, "step": 20000, **{f"name {i}": 1 for i in range(20000)}}
+
+
+def test_spans_past_the_depth_limit_count_as_lost():
+    trace = spans(SCENES, "deep", 600)
+    assert counts(trace)["deep"] == 512 and trace.result.summary["spans"].lost == 2 * 88
+    assert trace.value("select depth from slice where name = 'step'") == 0
+
+
+@pytest.mark.parametrize("death", [0, signal.SIGSEGV, signal.SIGKILL])
+def test_sudden_death_loses_nothing(death):
+    trace = spans(program("spans-static"), "die", int(death), status=None)
+    assert counts(trace)["step"] == 1001
+    assert trace.column("select name from slice where dur < 0 order by 1") == ["asleep", "dying"]
+
+
+def test_brief_programs_are_complete():
+    trace = spans("sh", "-c", 'for i in $(seq 100); do "$0" brief; done', program("spans-static"))
+    assert counts(trace) == {"constructor": 100, "step": 100, "atexit": 100}
+    assert trace.value(f"select count(distinct pid) as n from ({OURS})") == 100
+
+
+def test_sleeping_threads_do_not_starve_busy_ones():
+    trace = spans(program("spans-static"), "crowd", 100000)
+    assert counts(trace) == {"constructor": 1, "asleep": 1000, "step": 401000}
+
+
+@pytest.mark.plain
+def test_short_threads_share_memory():
+    trace = spans(SCENES, "churn", 10000)
+    assert counts(trace)["step"] == 10000 and trace.result.summary["spans"].lost == 0
+    # A chunk each would be 21 MB; this holds even if the recorder never gets to run.
+    assert int(trace.result.stdout) < 1400
+    assert run(SCENES, "churn", 2000).stdout == "0\n"
+
+
+@pytest.mark.parametrize("raw", [0, 1])
+def test_fork_in_a_span_while_another_thread_writes(raw):
+    trace = spans(program("spans-static"), "forks", raw)
+    assert counts(trace) == {"constructor": 1, "parent": 1, "child": 10, "step": 100020}
+    assert trace.value(f"""select count(*) as n from ({OURS}) where name = 'child' and depth = 0
+                           and pid = tid and pid = extract_arg(arg_set_id, 'debug.pid')""") == 10
+
+
+def test_exec_ends_open_spans():
+    trace = spans(SCENES, "execs")
+    assert trace.rows(f"select name, depth from ({OURS}) where dur >= 0 order by ts") == [
+        (name, 0) for name in ("constructor", "before exec", "constructor", "step", "atexit")]
+
+
+def test_recording_waits_for_a_daemon():
+    assert counts(spans(program("spans-static"), "daemon")) == {"constructor": 1, "daemon": 1}
+
+
+def test_signal_handlers():
+    trace = spans(SCENES, "signals", 200000)
+    assert counts(trace) == {"constructor": 1, "step": 200000, "handler": int(trace.result.stdout)}
+    assert trace.value("select count(*) as n from slice where dur < 0") == 0
+
+
+@pytest.mark.parametrize("build", ["spans-scenes", "spans-shared"])
+def test_unloaded_plugins(build):
+    trace = spans(program(build), "plugins", program("spans-plugin.so"))
+    assert counts(trace) == {"constructor": 1, "plugin": 50, "unloading": 50}
+
+
+@pytest.mark.parametrize("options", [[], ["--no-tsc"]])
+def test_times_are_boottime(options):
+    trace = spans(SCENES, "timed", 30, options=options)
+    bounds = [tuple(map(int, line.split())) for line in trace.result.stdout.splitlines()]
+    times = trace.column("select ts from slice where name = 'sleep' order by ts")
+    assert len(times) == 30
+    assert all(low - 5000 <= time <= high + 5000 for time, (low, high) in zip(times, bounds))
+
+
+@pytest.mark.parametrize("options", [[], ["--no-tsc"]])
+def test_pid_mount_and_time_namespaces(options):
+    need_root()
+    shift_s = 5000
+    trace = spans("unshare", "-pfmT", "--mount-proc", f"--boottime={shift_s}", SCENES, "timed", 3,
+                  options=options)
+    low, high = (int(word) - shift_s * 10**9 for word in trace.result.stdout.split()[:2])
+    first = trace.row(f"select ts, pid, tid from ({OURS}) where name = 'sleep' order by ts limit 1")
+    assert low - 5000 <= first.ts <= high + 5000 and first.pid == first.tid != 1
+
+
+def test_a_span_holds_its_sleep():
+    need_root()
+    run(*WITH_TRACEFS, program("kymo"), "record", "-o", "t", "--sources", "spans,sched,procs", "--",
+        SCENES, "timed", 5)
+    assert Trace("t").value("""
+        select count(distinct s.id) as n from slice s join thread_track k on k.id = s.track_id
+        join thread_state z on z.utid = k.utid and z.state = 'S'
+        where s.name = 'sleep' and z.ts > s.ts and z.ts + z.dur < s.ts + s.dur""") == 5
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_garbage_harms_only_its_producer(seed):
+    trace = spans("sh", "-c", f'"$0" scribble {seed}; "$0" api x', program("spans-static"))
+    assert counts(trace)["api"] == counts(trace)["reply"] == 1
+    assert "damaged its shared memory" in trace.result.stderr
+
+
+@pytest.mark.plain
+def test_a_stopped_recorder_counts_every_loss():
+    puppet = Puppet(program("kymo"), "record", "-o", "t", "--sources", "spans", "--")
+    puppet.do("begin outer", "begin cut")
+    puppet.process.signal(signal.SIGSTOP)
+    puppet.do("steps 2500000", "end -", "begin unseen")
+    puppet.process.signal(signal.SIGCONT)
+    puppet.do("shrink 8000", "begin after", "end -", "end -", "begin last", "end -", "end -")
+    summary = puppet.finish().summary["spans"]
+    assert summary.lost > 0 and summary.events + summary.lost == 1 + 2 * (2500000 + 5)
+    trace = Trace("t")
+    trace.assert_healthy()
+    assert trace.rows(f"""select name, depth from ({OURS}) where name != 'step' and dur > 0
+                          order by ts""") == [("outer", 0), ("cut", 1), ("after", 1), ("last", 1)]
+    assert argument(trace, "cut", "kymo.end_lost") == 1
+
+
+def attach(puppet, output):
+    return start(program("kymo"), "record", "-o", output, "--sources", "spans", "-p",
+                 puppet.process.pid)
+
+
+@pytest.mark.concurrent
+def test_attach_after_a_killed_recorder_and_beside_a_live_one():
+    puppet = Puppet()
+    first = attach(puppet, "first")
+    puppet.do("await on", "begin old", "steps 100")
+    other = kymo("record", "-o", "other", "--sources", "spans", "-d", "10ms", "-p", puppet.process.pid)
+    assert "feeds another recorder" in other.stderr
+    first.stop(signal.SIGKILL)
+    puppet.do("steps 2500000")
+    second = attach(puppet, "second")
+    wait_until(lambda: Path("second").exists() and Path("second").stat().st_size)
+    puppet.do("steps 1000", "end -", "steps 1")
+    assert second.stop(signal.SIGINT).summary["spans"] == (2002, 0)
+    puppet.do("await off")
+    assert Trace("second").rows("select depth, count(*) as n from slice where name = 'step'") == [
+        (0, 1001)]
+
+
+def test_a_program_without_the_environment_is_found():
+    puppet = Puppet(program("kymo"), "record", "-o", "t", "--sources", "spans", "--", "env", "-u",
+                    "KYMO_RECORDING")
+    puppet.do("await on", "steps 10")
+    assert puppet.finish().summary["spans"] == (20, 0)
+
+
+def watch(*options):
+    return Puppet(program("kymo"), "watch", "--dir", "dumps", "--sources", "spans", "--after", "0",
+                  "--memory", "8M", *options, "--")
+
+
+def saved(puppet):
+    dumps = wait_until(lambda: list(Path("dumps").glob("*.pftrace")))
+    puppet.finish()
+    trace = Trace(dumps[0])
+    trace.assert_healthy()
+    return trace
+
+
+@pytest.mark.concurrent
+def test_a_dump_nests_under_spans_from_before_its_window():
+    puppet = watch("--on", "app")
+    puppet.do("begin outer", "begin inner", "async job", "steps 800000", "trigger broken")
+    trace = saved(puppet)
+    assert trace.column("select distinct depth from slice where name = 'step'") == [2]
+    assert 0 < counts(trace)["step"] < 800000
+    assert trace.column("select name from slice where dur < 0 order by 1") == ["inner", "job", "outer"]
+    assert argument(trace, "trigger", "detail").endswith(": broken")
+
+
+@pytest.mark.parametrize("verb", ["begin", "async"])
+def test_a_span_that_never_ends_is_slow(verb):
+    puppet = watch("--on", "slow=stuck:600ms", "--keep", "100ms")
+    puppet.do("begin stuck", "end -", "begin other", f"{verb} stuck")
+    trace = saved(puppet)
+    assert argument(trace, "trigger", "subject") == "stuck"
+    fired = trace.value("select ts from slice where name = 'trigger'")
+    assert fired - argument(trace, "stuck", "kymo.began_ns") == 600_000_000
+
+
+@pytest.mark.plain
+def test_machine_wide_pick_up(guest):
+    guest.run("""
+        cp "$(which spans-static)" /run/scenes
+        play() { printf 'await on begin %s end -' "$1" | "${@:2}" /run/scenes puppet; }
+        play before & before=$!
+        until grep -qs kymo-spans /proc/[0-9]*/maps; do sleep 0.1; done
+        kymo record -o all.pftrace -a --sources spans & recorder=$!
+        wait $before
+        play after
+        play other setpriv --reuid=65534
+        play apart unshare -n
+        play launched kymo record -o own.pftrace --sources spans --
+        kill -TERM $recorder
+        wait $recorder""")
+    found = counts(Trace(guest.folder / "all.pftrace")).keys() - {"constructor"}
+    assert found == {"before", "after", "other", "apart"}
+    assert "launched" in counts(Trace(guest.folder / "own.pftrace"))
+
+
+@pytest.mark.plain
+def test_installed_library():
+    prefix = Path("prefix").resolve()
+    run("cmake", "-S", ROOT, "-B", "alone", "-DKYMO_RECORDER=OFF", "-DCMAKE_INSTALL_LIBDIR=lib",
+        f"-DCMAKE_INSTALL_PREFIX={prefix}")
+    run("cmake", "--build", "alone", "--target", "install", "-j2")
+    source = """#include <kymo.h>
+        int main(int argc, char **argv)
+        {
+            KYMO_SCOPE("main", KYMO_STR("self", argv[0]));
+            KYMO_COUNTER("arguments", argc);
+            kymo_trigger("done");
+            return 0;
+        }
+    """
+    for name in "user.c", "user.cc":
+        Path(name).write_text(source)
+    Path("CMakeLists.txt").write_text("""cmake_minimum_required(VERSION 3.18)
+        project(user C)
+        find_package(kymo 0.1 REQUIRED)
+        add_executable(user user.c)
+        target_link_libraries(user kymo::kymo)""")
+    run("cmake", "-S", ".", "-B", "user", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", "user")
+    flags = run("pkg-config", "--cflags", "--libs", "kymo",
+                env={"PKG_CONFIG_PATH": os.fspath(prefix / "lib/pkgconfig")}).stdout.split()
+    strict = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror", f"-Wl,-rpath,{prefix}/lib"]
+    run(need_program("g++"), "-std=c++11", "-Wold-style-cast", *strict, "user.cc", *flags, "-o", "cc")
+    run("cc", "-std=c11", *strict, "user.c", *flags, "-o", "c")
+    run("cc", "-std=c11", "-DKYMO_DISABLE", *strict, f"-I{prefix}/include", "user.c", "-o", "off")
+    assert counts(spans("sh", "-c", "user/user; ./cc; ./c; ./off")) == {"main": 3, "kymo_trigger": 3}
