@@ -191,7 +191,7 @@ def test_a_stopped_recorder_counts_every_loss():
     trace.assert_healthy()
     assert trace.rows(f"""select name, depth from ({OURS}) where name != 'step' and dur > 0
                           order by ts""") == [("outer", 0), ("cut", 1), ("after", 1), ("last", 1)]
-    assert argument(trace, "cut", "kymo.end_lost") == 1
+    assert argument(trace, "cut", "kymo_end_lost") == 1
 
 
 def attach(puppet, output):
@@ -224,9 +224,9 @@ def test_a_program_without_the_environment_is_found():
     assert puppet.finish().summary["spans"] == (20, 0)
 
 
-def watch(*options):
+def watch(*options, command=()):
     return Puppet(program("kymo"), "watch", "--dir", "dumps", "--sources", "spans", "--after", "0",
-                  "--memory", "8M", *options, "--")
+                  "--memory", "8M", *options, "--", *command)
 
 
 def saved(puppet):
@@ -239,11 +239,11 @@ def saved(puppet):
 
 @pytest.mark.concurrent
 def test_a_dump_nests_under_spans_from_before_its_window():
-    puppet = watch("--on", "app")
-    puppet.do("begin outer", "begin inner", "async job", "steps 800000", "trigger broken")
+    puppet = watch("--on", "app", "--memory", "4M")
+    puppet.do("begin outer", "begin inner", "async job", "steps 300000", "trigger broken")
     trace = saved(puppet)
     assert trace.column("select distinct depth from slice where name = 'step'") == [2]
-    assert 0 < counts(trace)["step"] < 800000
+    assert 0 < counts(trace)["step"] < 300000
     assert trace.column("select name from slice where dur < 0 order by 1") == ["inner", "job", "outer"]
     assert argument(trace, "trigger", "detail").endswith(": broken")
 
@@ -255,11 +255,16 @@ def test_a_span_that_never_ends_is_slow(verb):
     trace = saved(puppet)
     assert argument(trace, "trigger", "subject") == "stuck"
     fired = trace.value("select ts from slice where name = 'trigger'")
-    assert fired - argument(trace, "stuck", "kymo.began_ns") == 600_000_000
+    assert fired - argument(trace, "stuck", "kymo_began_ns") == 600_000_000
+
+
+def test_a_span_that_ends_late_is_slow():
+    puppet = watch("--on", "slow=sleep:15ms", command=["sh", "-c", '"$0" timed 1; exec "$0" "$1"'])
+    assert argument(saved(puppet), "trigger", "subject") == "sleep"
 
 
 @pytest.mark.plain
-def test_machine_wide_pick_up(guest):
+def test_whole_machine(guest):
     guest.run("""
         cp "$(which spans-static)" /run/scenes
         play() { printf 'await on begin %s end -' "$1" | "${@:2}" /run/scenes puppet; }
@@ -271,11 +276,23 @@ def test_machine_wide_pick_up(guest):
         play other setpriv --reuid=65534
         play apart unshare -n
         play launched kymo record -o own.pftrace --sources spans --
+        # Without its environment, the command falls to the machine's recorder at first.
+        printf 'await on await off await on begin claimed end -' |
+            kymo record -o claim.pftrace --sources spans -- env -u KYMO_RECORDING /run/scenes puppet
+        kill -TERM $recorder
+        wait $recorder
+
+        kymo watch --dir dumps --sources spans --memory 8M --after 0 --on exit & recorder=$!
+        play quiet
+        for i in 1 2 3; do echo await on steps 300000 | setpriv --reuid=65534 /run/scenes puppet; done
         kill -TERM $recorder
         wait $recorder""")
     found = counts(Trace(guest.folder / "all.pftrace")).keys() - {"constructor"}
     assert found == {"before", "after", "other", "apart"}
     assert "launched" in counts(Trace(guest.folder / "own.pftrace"))
+    assert "claimed" in counts(Trace(guest.folder / "claim.pftrace"))
+    kept = counts(Trace(next(guest.folder.glob("dumps/*.pftrace"))))
+    assert kept["quiet"] == 1 and 0 < kept["step"] < 900000
 
 
 @pytest.mark.plain
