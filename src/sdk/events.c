@@ -1,5 +1,3 @@
-#include <errno.h>
-#include <pthread.h>
 #include <string.h>
 
 #include "sdk/sdk.h"
@@ -231,15 +229,7 @@ static void request(enum kymo_note note, const char *reason)
         return;
     put_text(slot.payload, &text);
     kymo_slot_commit(&slot);
-
-    /* Pairs with the recorder's exchange, which then sees the note. */
-    if (atomic_exchange_explicit(&kymo_sdk.control->urgent, 1, memory_order_release))
-        return;
-    int saved_errno = errno, cancel_state;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    kymo_socket_ring((uint32_t)kymo_sdk_key());
-    pthread_setcancelstate(cancel_state, NULL);
-    errno = saved_errno;
+    kymo_sdk_wake();
 }
 
 void kymo_trigger(const char *reason)

@@ -92,7 +92,8 @@ static bool announce(enum kymo_socket which, uint32_t number, uint64_t token, in
 static void join(struct kymo_control *control, int fd)
 {
     uint32_t recording = control->launched;
-    if (recording && announce(KYMO_SOCKET_RECORDING, recording, control->settings.token, fd))
+    if (recording &&
+        announce(KYMO_SOCKET_RECORDING, control->settings.recorder, control->settings.token, fd))
         return;
     /* A recorder may have attached meanwhile, so take back only our own value. */
     atomic_compare_exchange_strong(&control->recording, &recording, 0);
@@ -109,7 +110,7 @@ static void read_environment(struct kymo_control *control)
         if (!at || *at++ != ':')
             return;
     }
-    control->launched = (uint32_t)numbers[1];
+    control->launched = control->settings.recorder = (uint32_t)numbers[1];
     control->settings.token = numbers[2];
     control->settings.tick_source = (uint32_t)numbers[3];
     /* A recorder of another version still gets a hello, so that it can tell its user. */
@@ -226,6 +227,18 @@ uint64_t kymo_sdk_key(void)
             return 0;
         start_once();
     }
+}
+
+void kymo_sdk_wake(void)
+{
+    /* Pairs with the recorder's exchange, which then sees what was written before. */
+    if (atomic_exchange_explicit(&kymo_sdk.control->urgent, 1, memory_order_release))
+        return;
+    int saved_errno = errno, cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    kymo_socket_ring(kymo_sdk.control->settings.recorder);
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved_errno;
 }
 
 static void after_fork(void)

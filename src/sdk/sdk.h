@@ -27,6 +27,9 @@ extern struct kymo_sdk kymo_sdk;
 /* The key of the gate if events are wanted, else 0. Sets the process up if it is new. */
 uint64_t kymo_sdk_key(void);
 
+/* Asks the recorder to drain now. Makes system calls, but at most once for each drain. */
+void kymo_sdk_wake(void);
+
 /* A record that is being written. */
 struct kymo_slot {
     uint8_t *payload;

@@ -15,6 +15,8 @@ enum {
     SMALL_CHUNK_WORDS = KYMO_SHM_PAGE_SIZE / 14 / sizeof(uint64_t) - 8,
     /* A writer that fills a word within this many ticks, on average, deserves a whole page. */
     BUSY_TICKS_PER_WORD = 1 << 14,
+    /* A burst that has taken this many pages since the last drain wakes the recorder. */
+    BURST_PAGES = 128,
     PARKING_PLACES = 32,
 };
 
@@ -48,6 +50,8 @@ static struct parking_place {
 
 /* For each size of chunk: the recorder's count of drains, and the first page not tried since. */
 static _Atomic uint64_t searches[2];
+/* The same count of drains, and the whole pages taken since. */
+static _Atomic uint64_t burst;
 static _Atomic uint32_t last_writer_id;
 static _Atomic int64_t boottime_offset_ns;
 static pthread_key_t exit_key;
@@ -95,6 +99,17 @@ static void mark_touched(uint32_t page)
     }
 }
 
+/* Racing threads may miscount, which only delays the wake-up. */
+static void count_burst(void)
+{
+    uint64_t drains = atomic_load_explicit(&kymo_sdk.control->drains, memory_order_relaxed);
+    uint64_t last = atomic_load_explicit(&burst, memory_order_relaxed);
+    uint32_t pages = last >> 32 == drains ? (uint32_t)last + 1 : 1;
+    atomic_store_explicit(&burst, drains << 32 | pages, memory_order_relaxed);
+    if (pages == BURST_PAGES)
+        kymo_sdk_wake();
+}
+
 static void release_chunk(struct writer *writer, bool is_last)
 {
     if (!writer->chunk.bytes)
@@ -137,6 +152,8 @@ static bool next_chunk(struct kymo_cursor_ *cursor, struct writer *writer, uint3
     cursor->words = (uint64_t *)(void *)(header + 1);
     cursor->used = 0;
     cursor->capacity = kymo_chunk_capacity(&chunk);
+    if (chunk.size > KYMO_SHM_PAGE_SIZE / 2)
+        count_burst();
     return true;
 }
 

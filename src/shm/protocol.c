@@ -87,9 +87,9 @@ int kymo_socket_connect(enum kymo_socket which, uint32_t number)
     return fd;
 }
 
-void kymo_socket_ring(uint32_t recording)
+void kymo_socket_ring(uint32_t recorder)
 {
-    int fd = kymo_socket_connect(KYMO_SOCKET_BELL, recording);
+    int fd = kymo_socket_connect(KYMO_SOCKET_BELL, recorder);
     if (fd >= 0) {
         send(fd, "", 1, MSG_NOSIGNAL);
         close(fd);

@@ -21,7 +21,7 @@
 #define KYMO_PROTOCOL_VERSION 1
 #define KYMO_MEMFD_NAME "kymo-spans"
 
-/* "VERSION:RECORDING:TOKEN:CLOCK:CATEGORIES", the numbers in hexadecimal. */
+/* "VERSION:RECORDER:TOKEN:CLOCK:CATEGORIES", the numbers in hexadecimal. */
 #define KYMO_ENVIRONMENT_NAME "KYMO_RECORDING"
 
 enum {
@@ -52,7 +52,8 @@ enum kymo_tick_source {
 int64_t kymo_boottime_offset_ns(void);
 
 struct kymo_settings {
-    uint64_t token; /* a secret that proves that a process belongs to the recording */
+    uint64_t token;    /* a secret that proves that a process belongs to the recording */
+    uint32_t recorder; /* the number of its sockets */
     uint32_t tick_source;
     char categories[KYMO_CATEGORIES_SIZE];
 };
@@ -162,9 +163,9 @@ static inline uint32_t kymo_record_payload_words(uint64_t record)
 
 /* Abstract sockets. A producer sends a kymo_hello and its memfd, and hangs up. */
 enum kymo_socket {
-    KYMO_SOCKET_RECORDING, /* SOCK_SEQPACKET, numbered by recording */
+    KYMO_SOCKET_RECORDING, /* SOCK_SEQPACKET, numbered by recorder */
     KYMO_SOCKET_MACHINE,   /* SOCK_SEQPACKET, numbered by the user of a machine-wide recorder */
-    KYMO_SOCKET_BELL,      /* SOCK_DGRAM, numbered by recording: any datagram asks for a drain */
+    KYMO_SOCKET_BELL,      /* SOCK_DGRAM, numbered by recorder: any datagram asks for a drain */
 };
 
 struct kymo_hello {
@@ -177,4 +178,4 @@ socklen_t kymo_socket_address(enum kymo_socket which, uint32_t number, struct so
 /* A connected descriptor that does not block, or -1 with errno set. */
 int kymo_socket_connect(enum kymo_socket which, uint32_t number);
 
-void kymo_socket_ring(uint32_t recording);
+void kymo_socket_ring(uint32_t recorder);

@@ -282,9 +282,9 @@ def test_whole_machine(guest):
         kill -TERM $recorder
         wait $recorder
 
-        kymo watch --dir dumps --sources spans --memory 8M --after 0 --on exit & recorder=$!
+        kymo watch --dir dumps --sources spans --memory 4M --after 0 --on exit & recorder=$!
         play quiet
-        for i in 1 2 3; do echo await on steps 300000 | setpriv --reuid=65534 /run/scenes puppet; done
+        for i in 1 2; do echo await on steps 200000 | setpriv --reuid=65534 /run/scenes puppet; done
         kill -TERM $recorder
         wait $recorder""")
     found = counts(Trace(guest.folder / "all.pftrace")).keys() - {"constructor"}
@@ -292,7 +292,7 @@ def test_whole_machine(guest):
     assert "launched" in counts(Trace(guest.folder / "own.pftrace"))
     assert "claimed" in counts(Trace(guest.folder / "claim.pftrace"))
     kept = counts(Trace(next(guest.folder.glob("dumps/*.pftrace"))))
-    assert kept["quiet"] == 1 and 0 < kept["step"] < 900000
+    assert kept["quiet"] == 1 and 0 < kept["step"] < 400000
 
 
 @pytest.mark.plain

@@ -335,7 +335,7 @@ struct kymo_error *kymo_finder_create(struct kymo_recorder *recorder,
     if (!finder)
         return kymo_error_no_memory();
     *finder = (struct kymo_finder){ .recorder = recorder, .terms = terms, .client = client };
-    finder->listeners[0] = listen_on(finder, KYMO_SOCKET_RECORDING, terms->recording);
+    finder->listeners[0] = listen_on(finder, KYMO_SOCKET_RECORDING, terms->settings.recorder);
     if (!finder->listeners[0]) {
         struct kymo_error *err = kymo_error_from_errno(errno, "cannot listen for programs");
         free(finder);

@@ -61,9 +61,9 @@ enum kymo_attach kymo_producer_open(int fd, const struct kymo_terms *terms,
     return result;
 }
 
-static bool is_listening(uint32_t recording)
+static bool is_listening(uint32_t recorder)
 {
-    KYMO_AUTO_CLOSE int fd = kymo_socket_connect(KYMO_SOCKET_BELL, recording);
+    KYMO_AUTO_CLOSE int fd = kymo_socket_connect(KYMO_SOCKET_BELL, recorder);
     return fd >= 0;
 }
 
@@ -97,16 +97,19 @@ enum kymo_attach kymo_producer_attach(struct kymo_producer *producer,
 {
     struct kymo_control *control = producer->control;
     uint32_t current = atomic_load_explicit(&control->recording, memory_order_relaxed);
+    uint32_t recorder = control->settings.recorder;
+    bool is_ours = current && recorder == terms->settings.recorder;
     /* A launcher may not have come round to the program's hello yet. */
-    bool is_promised = current && current != terms->recording && current == control->launched &&
-                       is_listening(current);
+    bool is_promised =
+        current && !is_ours && current == control->launched && is_listening(recorder);
     if (is_promised || (!terms->is_launcher && kymo_lock_is_held(producer->fd, KYMO_LOCK_CLAIM)) ||
         !kymo_lock_take(producer->fd, KYMO_LOCK_RECORDER))
         return KYMO_ATTACH_TAKEN;
 
-    producer->recording = terms->recording;
-    producer->is_ours_from_birth = current == terms->recording;
-    if (producer->is_ours_from_birth)
+    /* A new id each time, so that writers start afresh if this recorder has had them before. */
+    producer->recording = is_ours ? current : (uint32_t)kymo_hash_u64(kymo_clock_now()) | 2;
+    producer->is_ours_from_birth = is_ours;
+    if (is_ours)
         return KYMO_ATTACH_DONE;
 
     take_over(producer);
@@ -114,7 +117,7 @@ enum kymo_attach kymo_producer_attach(struct kymo_producer *producer,
     atomic_store_explicit(&control->urgent, 0, memory_order_relaxed);
     control->settings = terms->settings;
     /* Pairs with the acquire in kymo_sdk_key(), which then sees the settings. */
-    atomic_store_explicit(&control->recording, terms->recording, memory_order_release);
+    atomic_store_explicit(&control->recording, producer->recording, memory_order_release);
     return KYMO_ATTACH_DONE;
 }
 

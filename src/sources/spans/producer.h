@@ -13,7 +13,6 @@
 
 /* What a recorder asks of its producers. */
 struct kymo_terms {
-    uint32_t recording;
     struct kymo_settings settings;
     bool is_launcher, is_machine_wide;
     dev_t memfd_device;

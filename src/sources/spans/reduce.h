@@ -43,7 +43,7 @@ void kymo_reduce_snapshot(struct kymo_reducer *reducer, struct kymo_producer *pr
 /* Frees what reducing keeps in a producer. */
 void kymo_reduce_forget(struct kymo_producer *producer);
 
-/* In open_spans.c, for reduce.c: */
+/* In open_spans.c, for the rest of reducing: */
 
 /* Takes over the reference to `parent`, unless it fails for want of memory or at the limit. */
 struct kymo_open_span *kymo_open_span_create(struct kymo_reducer *reducer,
@@ -62,7 +62,8 @@ const struct kymo_rule *kymo_slow_rule(struct kymo_reducer *reducer, struct kymo
 bool kymo_slow_check(struct kymo_reducer *reducer, const struct kymo_producer *producer, pid_t tid,
                      const struct kymo_rule *rule, uint64_t began_ns, uint64_t until_ns);
 
-/* In async.c, for reduce.c: pairs up `async_events`, whose threads a block holds in no order. */
+/* In async.c, for the rest of reducing: pairs up `async_events`, whose threads a block holds in no
+ * order. */
 void kymo_async_reduce(struct kymo_reducer *reducer, struct kymo_span_block *block);
 void kymo_async_check(struct kymo_reducer *reducer, struct kymo_producer *producer,
                       uint64_t until_ns);

@@ -11,7 +11,7 @@
 #include "sources/spans/reduce.h"
 
 #define POLL_MIN_NS (2 * KYMO_MILLISECOND)
-/* In this time the fastest thread fills about half of its program's memory. */
+/* A sudden burst does not wait for this: libkymo rings the bell. */
 #define POLL_MAX_NS (50 * KYMO_MILLISECOND)
 #define POLL_TARGET_BYTES (512 * KYMO_KIB)
 #define SCAN_PERIOD_NS (450 * KYMO_MILLISECOND)
@@ -89,7 +89,7 @@ static void adopt(void *context, struct kymo_producer *producer)
     pthread_mutex_lock(&spans->lock);
     TAILQ_INSERT_TAIL(&spans->arriving, producer, drain_link);
     pthread_mutex_unlock(&spans->lock);
-    kymo_socket_ring(spans->terms.recording);
+    kymo_socket_ring(spans->terms.settings.recorder);
 }
 
 static void retire(struct spans *spans, struct kymo_producer *producer)
@@ -120,7 +120,7 @@ static bool is_over(const struct spans *spans, struct kymo_producer *producer,
 
 static bool is_urgent(struct kymo_producer *producer)
 {
-    /* Pairs with the producer's request(), whose note is then seen. */
+    /* Pairs with kymo_sdk_wake(): what the producer wrote before it is seen. */
     _Atomic uint32_t *urgent = &producer->control->urgent;
     return atomic_load_explicit(urgent, memory_order_relaxed) &&
            atomic_exchange_explicit(urgent, 0, memory_order_acquire);
@@ -294,8 +294,7 @@ static struct kymo_error *make_terms(const struct kymo_target *target,
         return kymo_error_from_errno(errno, "cannot share memory with programs");
     *terms = (struct kymo_terms){
         /* 0 and 1 are the gates of a program that is off, and that has not started. */
-        .recording = (uint32_t)random[0] | 2,
-        .settings = { random[1],
+        .settings = { random[1], (uint32_t)random[0] | 2,
                       options->avoid_counter ? KYMO_TICKS_BOOTTIME : kymo_tick_source_find() },
         .is_launcher = target->kind == KYMO_TARGET_COMMAND,
         .is_machine_wide = target->kind == KYMO_TARGET_MACHINE,
@@ -317,7 +316,7 @@ static struct kymo_error *set_up(struct spans *spans, const struct kymo_spans_op
     spans->drain.start_ns = kymo_clock_now();
     kymo_timeline_add(&spans->drain.timeline, kymo_clock_pair_read(spans->drain.tick_source));
 
-    spans->bell = kymo_socket_bind(KYMO_SOCKET_BELL, terms->recording);
+    spans->bell = kymo_socket_bind(KYMO_SOCKET_BELL, terms->settings.recorder);
     if (spans->bell < 0)
         return kymo_error_from_errno(errno, "cannot listen for programs");
     err = kymo_finder_create(spans->source.recorder, terms,
@@ -326,8 +325,8 @@ static struct kymo_error *set_up(struct spans *spans, const struct kymo_spans_op
     if (err || !terms->is_launcher)
         return err;
     snprintf(spans->environment, sizeof(spans->environment), "%s=%x:%x:%" PRIx64 ":%x:%s",
-             KYMO_ENVIRONMENT_NAME, KYMO_PROTOCOL_VERSION, terms->recording, terms->settings.token,
-             terms->settings.tick_source, terms->settings.categories);
+             KYMO_ENVIRONMENT_NAME, KYMO_PROTOCOL_VERSION, terms->settings.recorder,
+             terms->settings.token, terms->settings.tick_source, terms->settings.categories);
     return KYMO_ARRAY_PUSH(&target->environment, spans->environment) ? NULL
                                                                      : kymo_error_no_memory();
 }

@@ -1,0 +1,47 @@
+/*
+ * The state of an output's encoder of spans. encode.c keeps a sequence for each thread and its open
+ * spans right, and encode_events.c writes the events.
+ *
+ * Threads: the output's.
+ */
+#pragma once
+
+#include "sources/spans/block.h"
+#include "trace/sequence.h"
+
+#define KYMO_STAMPS 1024
+
+/* What the trace has been told of a thread. */
+struct kymo_shown_lane {
+    struct kymo_sequence sequence;
+    uint32_t generation;        /* tells its stamps from those of others, and from its old ones */
+    struct kymo_open_span *top; /* a reference */
+};
+
+struct kymo_span_encoder {
+    struct kymo_encoding *encoding;
+    const struct kymo_span_block *block;
+    struct kymo_map lanes;
+    KYMO_ARRAY(struct kymo_shown_lane *)
+    spare_lanes;                       /* reused, for low sequence ids take one byte */
+    struct kymo_map counter_tracks;    /* by a hash of process and name */
+    struct kymo_map left_open;         /* by track */
+    struct kymo_map first_serials;     /* of each stream's first block here */
+    struct kymo_shown_lane async_lane; /* for async spans that began before the window */
+    uint32_t last_generation;
+    struct kymo_cached_stamp {
+        uint64_t key; /* a lane's generation and a record's head */
+        struct kymo_stamp stamp;
+    } stamps[KYMO_STAMPS];
+};
+
+void kymo_encode_records(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
+                         const struct kymo_segment *segment);
+
+/* Ends spans whose own ends will not come, and says why in `mark`. */
+void kymo_encode_cuts(struct kymo_shown_lane *lane, uint64_t count, uint64_t time_ns,
+                      const char *mark);
+
+/* Begins a span whose own begin is not in this trace, no later than `by_ns`. */
+void kymo_encode_open_span(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
+                           const struct kymo_open_span *span, uint64_t by_ns);
