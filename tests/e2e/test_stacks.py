@@ -142,7 +142,7 @@ def test_a_file_that_is_gone_before_kymo_sees_it_has_no_names(replace):
     recording.process.signal(signal.SIGCONT)
     found = samples(Trace("trace", recording.process.wait()).assert_healthy())
     assert sum(sample.thread == "app" for sample in found) >= 15
-    assert count(found, "spin") == count(found, "spun") == 0
+    assert count(found, ";spin;") == count(found, ";spun;") == 0
 
 
 def test_malformed_and_truncated_files_do_no_harm():
