@@ -16,7 +16,8 @@ from benchlib import (
 )
 
 PIPE_SESSIONS, PIPE_RUNS, PIPE_ROUNDS = 4, 10, 15_000
-REDIS_SESSIONS, REDIS_REQUESTS = 100, 30_000
+PIPE = ("taskset", "-c", 0, "perf", "bench", "sched", "pipe", "-l", PIPE_ROUNDS)
+REDIS_SESSIONS, REDIS_REQUESTS = 100, 20_000
 
 COMPRESSIONS = ("deflate", "none")
 
@@ -43,11 +44,12 @@ def need_root() -> None:
         raise Unavailable("BPF needs root")
 
 
+def round_ns_of(output: str) -> float:
+    return 1000 * float(re.findall(r"([\d.]+) usecs/op", output)[0])
+
+
 def pipe_runs() -> list[float]:
-    command = ["taskset", "-c", "0", need_program("perf"), "bench", "sched", "pipe",
-               "-l", str(PIPE_ROUNDS)]
-    return [1000 * float(re.findall(r"([\d.]+) usecs/op", run(*command).stdout)[0])
-            for _ in range(PIPE_RUNS)]
+    return [round_ns_of(run(*PIPE).stdout) for _ in range(PIPE_RUNS)]
 
 
 def pipe_under_kymo(compression: str) -> Session:
@@ -73,6 +75,7 @@ def pipe_under_perfetto(compression: str) -> Session:
 
 def bench_pipe() -> Iterator[Row]:
     need_root()
+    need_program("perf")
     tracers = {"kymo": pipe_under_kymo, "Perfetto": pipe_under_perfetto}
     sessions = interleave(PIPE_SESSIONS, {
         "untraced": lambda: Session(pipe_runs() + pipe_runs()),
@@ -100,6 +103,31 @@ def bench_pipe() -> Iterator[Row]:
                   {"Perfetto": cpu["Perfetto"]})
         yield Row("The same plus added time", total["kymo"], "ns",
                   {"Perfetto": total["Perfetto"]}, at_most=0.4 * total["Perfetto"])
+
+
+def bench_waits() -> Iterator[Row]:
+    """With no threshold, every sleep of the benchmark takes the path of a long wait."""
+    need_root()
+    need_program("perf")
+
+    def measure(*options: str) -> Session:
+        usage = run(program("kymo"), "record", "-o", "kymo.pftrace", *options, "--", *PIPE)
+        return Session([round_ns_of(usage.stdout)], usage.own_cpu_s,
+                       sum(usage.summary.get("waits", ())))
+
+    sessions = interleave(15, {
+        "sched": partial(measure, "--sources", "sched"),
+        "short": partial(measure, "--sources", "sched,waits"),
+        "long": partial(measure, "--sources", "sched,waits", "--min-wait", "0"),
+    })
+    round_ns = {name: lower_quartile(one.round_ns[0] for one in runs)
+                for name, runs in sessions.items()}
+    cpu_s = {name: median(one.cpu_s for one in runs) for name, runs in sessions.items()}
+    waits = median(one.events for one in sessions["long"])
+    yield Row("Time that `waits` adds to a round", round_ns["short"] - round_ns["sched"], "ns")
+    yield Row("Time that a long wait adds to that",
+              (round_ns["long"] - round_ns["short"]) * PIPE_ROUNDS / waits, "ns")
+    yield Row("Recorder CPU per long wait", (cpu_s["long"] - cpu_s["short"]) * 1e9 / waits, "ns")
 
 
 def redis_session(watched: bool) -> float:

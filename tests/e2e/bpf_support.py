@@ -2,21 +2,27 @@
 
 import os
 
-from harness import BIN, WITH_TRACEFS, need_root, run
+from harness import BIN, WITH_TRACEFS, need, need_root, program, run
 
 PLACES = ("host", "guest")
 
 # `until_printed PATTERN FILE` and `until_recording` wait for the latest background command.
 PRELUDE = """
-until_printed() { until grep -qs "$1" "$2"; do kill -0 $!; sleep 0.02; done; }
-until_recording() { until grep -qs kymo-drain /proc/$!/task/*/comm; do kill -0 $!; sleep 0.02; done; }
+until_printed() { until grep -qs "$1" $2; do kill -0 $!; sleep 0.02; done; }
+until_recording() { until_printed kymo-drain "/proc/$!/task/*/comm"; }
 """
+
+
+def need_bpf():
+    need(b"this build has no BPF" not in program("kymo").read_bytes(),
+         "needs a build with clang and libbpf")
 
 
 class Ran:
     """What a set of scripts left behind. Each script has a folder of its own name."""
 
     def __init__(self, request, scripts, guest_only=None):
+        need_bpf()
         self.in_guest = request.param == "guest"
         scripts = {name: f"{PRELUDE}mkdir {name}; cd {name}\n{script}"
                    for name, script in {**scripts, **(self.in_guest and guest_only or {})}.items()}

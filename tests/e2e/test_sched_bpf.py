@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from bpf_support import PLACES, Ran
+from bpf_support import PLACES, Ran, need_bpf
 from harness import WITH_TRACEFS, Trace, need_root, program, record, run
 
 FLOOD_ROUNDS = 30_000
@@ -115,12 +115,14 @@ def test_nothing_outlives_the_recorder(ran):
 
 def test_is_chosen_by_itself():
     need_root()
+    need_bpf()
     trace = record("--sources", "sched", "--", "sh", "-c", "cat /proc/$PPID/fdinfo/* || true")
     assert "sched_switch" in trace.result.stdout
     assert "ftrace" not in trace.result.stderr.replace(".pftrace", "")
 
 
 def test_without_the_right_it_says_so(nobody):
+    need_bpf()
     result = nobody.kymo("record", "--sources", "sched", "--sched-backend", "bpf", "--", "true",
                          status=125)
     assert "BPF needs root, or CAP_BPF and CAP_PERFMON" in result.stderr
@@ -128,6 +130,7 @@ def test_without_the_right_it_says_so(nobody):
 
 def test_ftrace_stands_in_and_says_why():
     need_root()
+    need_bpf()
     result = run(*WITH_TRACEFS, "setpriv", "--bounding-set=-bpf,-sys_admin", program("kymo"),
                  "record", "--sources", "sched", "--", program("waits-scenes"), "sleep")
     assert re.search(r"sched used ftrace.*BPF needs root", result.stderr)
@@ -137,6 +140,7 @@ def test_ftrace_stands_in_and_says_why():
 @pytest.mark.parametrize("source", ["sched", "waits"])
 def test_pid_namespace_is_refused(source):
     need_root()
+    need_bpf()
     result = run("unshare", "--pid", "--fork", "--mount-proc", program("kymo"), "record",
                  "--sources", source, "--sched-backend", "bpf", "--", "true", status=125)
     assert "host's pid namespace" in result.stderr

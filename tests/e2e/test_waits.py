@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from bpf_support import PLACES, Ran
+from bpf_support import PLACES, Ran, need_bpf
 from harness import Trace, need, peer, run
 
 HOLD_NS = 20_000_000
@@ -231,7 +231,7 @@ def test_min_wait(ran):
 
 
 def assert_deadlock(waits):
-    stuck = [sleep_in(waits, "take_lock", first) for first in ("lock_left_first", "lock_right_first")]
+    stuck = [sleep_in(waits, "take_lock", f"lock_{side}_first") for side in ("left", "right")]
     assert [(wait.dur, wait.waker_tid, wait.name) for wait in stuck] == [
         (-1, None, "futex in take_lock")] * 2
     assert stuck[0].tid != stuck[1].tid
@@ -287,5 +287,6 @@ def test_whole_machine(ran):
 
 
 def test_without_the_right_it_is_left_out(nobody):
+    need_bpf()
     result = nobody.kymo("record", "--", "true")
     assert "waits (BPF needs root, or CAP_BPF and CAP_PERFMON)" in result.stderr

@@ -170,6 +170,17 @@ static void reduce_rest(struct sched *sched, uint64_t time_ns)
     }
 }
 
+/* A thread that wakes itself has interrupts on, and the kernel skips a waking by one of those. */
+static void count_skips(struct sched *sched)
+{
+    uint64_t skips = kymo_probe_skips(sched->probe, "kymo_waking") +
+                     kymo_probe_skips(sched->probe, "kymo_switch");
+    if (skips > sched->skips) {
+        kymo_source_lose(&sched->source, skips - sched->skips);
+        sched->skips = skips;
+    }
+}
+
 static void sched_reduce(struct kymo_source *source, enum kymo_flush flush)
 {
     struct sched *sched = (struct sched *)source;
@@ -178,12 +189,8 @@ static void sched_reduce(struct kymo_source *source, enum kymo_flush flush)
     reduce_pool(sched);
     if (flush == KYMO_FLUSH_FINAL)
         reduce_rest(sched, complete_ns);
-    if (flush) {
-        /* Only this program runs with interrupts on, when a thread wakes itself. */
-        uint64_t skips = kymo_probe_skips(sched->probe, "kymo_waking");
-        kymo_source_lose(source, skips > sched->skips ? skips - sched->skips : 0);
-        sched->skips = KYMO_MAX(skips, sched->skips);
-    }
+    if (flush)
+        count_skips(sched);
     kymo_sched_builder_flush(sched->builder, flush, complete_ns);
 }
 
