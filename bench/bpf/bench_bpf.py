@@ -4,11 +4,12 @@ import math
 import os
 import re
 import socket
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import NormalDist, fmean, stdev
+from statistics import NormalDist
 
 from benchlib import (
     WITH_TRACEFS, Process, Row, Unavailable, interleave, lower_quartile, median, need_program,
@@ -18,6 +19,7 @@ from benchlib import (
 PIPE_SESSIONS, PIPE_RUNS, PIPE_ROUNDS = 4, 10, 15_000
 PIPE = ("taskset", "-c", 0, "perf", "bench", "sched", "pipe", "-l", PIPE_ROUNDS)
 REDIS_SESSIONS, REDIS_REQUESTS = 100, 20_000
+SETTLE_S = 0.3  # past the recorder's first pass, which loads symbol tables once
 
 COMPRESSIONS = ("deflate", "none")
 
@@ -137,16 +139,18 @@ def redis_session(watched: bool) -> float:
     Path("dumps").mkdir(exist_ok=True)
     watch = [*WITH_TRACEFS, program("kymo"), "watch", "--dir", "dumps", "--"] if watched else []
 
-    def load() -> float:
+    def load(requests: int) -> float:
         table = run(need_program("redis-benchmark"), "-h", "127.0.0.1", "-p", port, "-t", "get",
-                    "-n", REDIS_REQUESTS, "--csv").stdout
+                    "-n", requests, "--csv").stdout
         return float(re.findall(r'"GET","([\d.]+)"', table)[0])
 
     with Process(*watch, need_program("redis-server"), "--bind", "127.0.0.1", "--port", port,
                  "--save", "") as server:
         wait_until(lambda: "Ready to accept" in server.output()[0])
-        load()
-        rate = load()
+        if watched:
+            time.sleep(SETTLE_S)
+        load(REDIS_REQUESTS // 8)
+        rate = load(REDIS_REQUESTS)
         messages = server.stop().stderr
     if "left out" in messages or "used ftrace" in messages:
         raise Unavailable(f"kymo watch lacks a default source:\n{messages}")
@@ -160,11 +164,14 @@ def redis_rates(sessions: int) -> dict[str, list[float]]:
 
 
 def change(rates: list[float], baselines: list[float]) -> tuple[float, float, float]:
-    """The geometric mean of the paired changes, and its 95% interval, in percent."""
-    logs = [math.log(rate / baseline) for rate, baseline in zip(rates, baselines)]
-    mean, margin = fmean(logs), NormalDist().inv_cdf(0.975) * stdev(logs) / math.sqrt(len(logs))
-    return (100 * math.expm1(mean), 100 * math.expm1(mean - margin),
-            100 * math.expm1(mean + margin))
+    """The median of the paired changes, and its 95% interval, in percent.
+
+    A run is a third slower when client and server share a CPU, which would swamp a mean.
+    """
+    changes = sorted(100 * (rate / baseline - 1) for rate, baseline in zip(rates, baselines))
+    count = len(changes)
+    rank = max(int((count - NormalDist().inv_cdf(0.975) * math.sqrt(count)) / 2), 1)
+    return median(changes), changes[rank - 1], changes[-rank]
 
 
 def redis_rows(rates: dict[str, list[float]]) -> Iterator[Row]:
