@@ -91,8 +91,9 @@ struct kymo_catalog {
     struct kymo_map tasks; /* by id, the latest holder */
     uint64_t last_uuid, version, written_version;
     uint64_t prunes, pruned_ns;
-    char *cgroup; /* the target, as /proc/PID/cgroup spells it */
-    size_t added; /* tasks, since the last prune or the last request for one */
+    char *cgroup;      /* the target, as /proc/PID/cgroup spells it */
+    size_t added;      /* tasks, since the last prune or the last request for one */
+    uint64_t exits_ns; /* the latest that was reported */
     bool root_seen;
     char own_name[KYMO_TASK_NAME_SIZE];
     char own_command[KYMO_COMMAND_LIMIT];

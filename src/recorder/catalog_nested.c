@@ -165,5 +165,7 @@ pid_t kymo_catalog_outer_tid(struct kymo_catalog *catalog, pid_t pid, pid_t inne
     find_alias(group, group->main);
     read_live_threads(catalog, group);
     tid = find_known(group, inner_tid, time_ns);
-    return tid ? tid : find_by_elimination(group, inner_tid, time_ns);
+    /* The thread is gone. Until a source has caught up with that, it may not even be listed. */
+    return tid || catalog->exits_ns < time_ns ? tid
+                                              : find_by_elimination(group, inner_tid, time_ns);
 }

@@ -169,6 +169,7 @@ void kymo_catalog_note_name(struct kymo_catalog *catalog, pid_t pid, pid_t tid, 
 
 void kymo_catalog_note_exit(struct kymo_catalog *catalog, pid_t pid, pid_t tid, uint64_t time_ns)
 {
+    catalog->exits_ns = KYMO_MAX(catalog->exits_ns, time_ns);
     struct task *task = tid > 0 ? kymo_catalog_find(catalog, tid, time_ns) : NULL;
     /* There is no point in checking this one against /proc. */
     if (tid > 0 && (!task || task->end_ns != STILL_ALIVE || (pid && task->entry.pid != pid)))

@@ -346,6 +346,19 @@ TEST(inner_ids_are_never_translated_wrongly)
     }
 }
 
+TEST(nothing_is_inferred_while_reports_lag)
+{
+    fork_at(ROOT, MANY, MANY, 1 * MS);
+    kymo_catalog_note_inner_tid(catalog, MANY, MANY, 1, t0 + 1 * MS);
+    fork_at(MANY, MANY, MANY + 5, 2 * MS);
+    assert_int_equal(kymo_catalog_outer_tid(catalog, MANY, 3, t0 + 5 * MS), 0);
+
+    exit_at(MANY, MANY + 5, 3 * MS);
+    fork_at(MANY, MANY, MANY + 9, 4 * MS);
+    exit_at(MANY, MANY + 9, 6 * MS);
+    assert_int_equal(kymo_catalog_outer_tid(catalog, MANY, 3, t0 + 5 * MS), MANY + 9);
+}
+
 #define CASE(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void)
@@ -363,6 +376,7 @@ int main(void)
         CASE(a_thread_forgotten_under_churn_keeps_its_track),
         CASE(a_fork_storm_evicts_only_its_own_user),
         CASE(outside_a_namespace_ids_are_the_same),
+        CASE(nothing_is_inferred_while_reports_lag),
         CASE(inner_ids_are_never_translated_wrongly),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
