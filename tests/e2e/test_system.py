@@ -63,12 +63,13 @@ def test_the_machines_counters_lie_between_two_readings():
 def test_without_sched_threads_get_their_cpu_time():
     load = start_load("spin", 120)
     trace = record("--sources", "procs,system", "-d", "0.1", "-p", load.pid)
-    name, used_ns = trace.row("""
-        select thread.name, max(value) from counter c
+    main, spinner = threads = trace.rows("""
+        select tid, thread.name, max(value) as used_ns from counter c
         join thread_counter_track t on t.id = c.track_id join thread using (utid)
-        where t.name = 'cpu.time_ns' group by utid""")
-    assert name == "spinner"
-    assert used_ns == int(Path(f"/proc/{load.pid}/schedstat").read_text().split()[0]) >= 120e6
+        where t.name = 'cpu.time_ns' group by utid order by tid != ?""", load.pid)
+    assert (main.name, spinner.name) == ("procs-load", "spinner") and spinner.used_ns >= 120e6
+    for tid, _, used_ns in threads:
+        assert used_ns == int(Path(f"/proc/{load.pid}/task/{tid}/schedstat").read_text().split()[0])
 
 
 def test_a_dump_has_the_last_hour_inside_its_window():

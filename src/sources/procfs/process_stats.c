@@ -32,7 +32,7 @@ struct polled_process {
     uint64_t size, resident, shared; /* in pages */
     uint64_t first_poll, seen_poll;
     clockid_t cpu_clock;
-    uint64_t cpu_ns;
+    uint64_t cpu_ns, main_uuid;
     uint64_t cgroup_key;
 };
 
@@ -173,23 +173,38 @@ static void poll_cgroup(const struct poll *poll, struct polled_process *polled)
                                      polled->process->track_uuid, poll->samples);
 }
 
-static void poll_cpu_time(const struct poll *poll, pid_t pid)
+/* Returns the thread's CPU time, or 0 if it is gone. `*track_uuid` is looked up if it is 0. */
+static uint64_t poll_thread(const struct poll *poll, pid_t pid, pid_t tid, uint64_t *track_uuid)
 {
-    struct kymo_process_stats *stats = poll->stats;
-    kymo_proc_list(pid, &stats->tids);
-    KYMO_ARRAY_FOREACH(tid, &stats->tids) {
-        char text[96], *rest;
-        if (!kymo_proc_read(pid, *tid, "schedstat", text, sizeof(text)))
-            continue;
+    char text[96], *rest;
+    if (!kymo_proc_read(pid, pid == tid ? 0 : tid, "schedstat", text, sizeof(text)))
+        return 0;
+    if (!*track_uuid) {
         const struct kymo_thread *thread =
-            kymo_catalog_thread(stats->catalog, pid, *tid, kymo_clock_now());
+            kymo_catalog_thread(poll->stats->catalog, pid, tid, kymo_clock_now());
         if (!thread)
-            continue;
-        struct kymo_counter counter = { thread->track_uuid, NULL, "cpu.time_ns", PB_UNIT_NS };
-        kymo_samples_add(poll->samples, &counter, strtoull(text, &rest, 10));
-        counter.name = "cpu.runnable_ns";
-        kymo_samples_add(poll->samples, &counter, strtoull(rest, NULL, 10));
+            return 0;
+        *track_uuid = thread->track_uuid;
     }
+    uint64_t used_ns = strtoull(text, &rest, 10);
+    struct kymo_counter counter = { *track_uuid, NULL, "cpu.time_ns", PB_UNIT_NS };
+    kymo_samples_add(poll->samples, &counter, used_ns);
+    counter.name = "cpu.runnable_ns";
+    kymo_samples_add(poll->samples, &counter, strtoull(rest, NULL, 10));
+    return used_ns;
+}
+
+static void poll_cpu_time(const struct poll *poll, struct polled_process *polled)
+{
+    pid_t pid = polled->process->pid;
+    /* If the main thread's time is all of the process's, there is no other to list. */
+    if (poll_thread(poll, pid, pid, &polled->main_uuid) == polled->cpu_ns)
+        return;
+    struct kymo_pids *tids = &poll->stats->tids;
+    kymo_proc_list(pid, tids);
+    KYMO_ARRAY_FOREACH(tid, tids)
+        if (*tid != pid)
+            poll_thread(poll, pid, *tid, &(uint64_t){ 0 });
 }
 
 static void summarize(struct kymo_process_summary *summary, struct kymo_process_size size)
@@ -225,7 +240,7 @@ void kymo_process_stats_poll(struct kymo_process_stats *stats, struct kymo_sampl
         poll_cgroup(&poll, polled);
         if (stats->cpu_time &&
             (ran || (samples->keyframe && stats->processes.count <= FEW_PROCESSES)))
-            poll_cpu_time(&poll, polled->process->pid);
+            poll_cpu_time(&poll, polled);
         summarize(&stats->summary,
                   (struct kymo_process_size){ polled->process,
                                               polled->resident * poll.page_kib * KYMO_KIB });

@@ -139,12 +139,19 @@ static void hold_memory(long mib)
     pause_for_test();
 }
 
-static void spin(long ms)
+static void *spin_and_pause(void *limit)
 {
+    long ms = *(long *)limit;
     prctl(PR_SET_NAME, "spinner");
     for (struct timespec used = { 0 }; used.tv_sec * 1000 + used.tv_nsec / 1000000 < ms;)
         clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
     pause_for_test();
+    return NULL;
+}
+
+static void spin(long ms)
+{
+    run_thread(spin_and_pause, &ms);
 }
 
 /* Children that sleep, or that change size twice a second. */
