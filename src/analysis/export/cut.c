@@ -1,7 +1,4 @@
-/*
- * Cuts a Perfetto trace down to a window and some processes. Times are written whole, since those
- * of an incremental clock would shift when packets are left out.
- */
+/* Cuts a Perfetto trace down to a window and some processes. */
 #include "analysis/export/cut.h"
 
 #include "analysis/export/common.h"
@@ -27,17 +24,8 @@ struct cutter {
     struct kymo_intern carried_ids; /* of uuid and time */
     KYMO_ARRAY(struct carried) carried;
     KYMO_ARRAY(struct track) tracks;
-    KYMO_ARRAY(struct kymo_cut_sequence) sequences;
-    struct kymo_map track_places, sequence_places;
+    struct kymo_map track_places;
     bool has_released;
-};
-
-/* The parts of a TracePacket that decide its fate. */
-struct packet {
-    struct kymo_cut_sequence *sequence;
-    struct kymo_wire_field payload;
-    uint64_t time_ns;
-    bool changes_state; /* of its sequence, so that it stays even without its payload */
 };
 
 static void cutter_deinit(struct cutter *cutter)
@@ -52,16 +40,16 @@ static void cutter_deinit(struct cutter *cutter)
     kymo_intern_deinit(&cut->names_written);
     for (size_t i = 0; i < KYMO_COUNT(cut->columns); i++)
         kymo_buffer_deinit(&cut->columns[i]);
-    KYMO_ARRAY_FOREACH(sequence, &cutter->sequences) {
+    KYMO_ARRAY_FOREACH(sequence, &cut->sequences) {
         kymo_map_deinit(&sequence->build_ids);
         kymo_map_deinit(&sequence->mappings);
     }
     kymo_intern_deinit(&cutter->carried_ids);
     free(cutter->carried.items);
     free(cutter->tracks.items);
-    free(cutter->sequences.items);
+    free(cut->sequences.items);
     kymo_map_deinit(&cutter->track_places);
-    kymo_map_deinit(&cutter->sequence_places);
+    kymo_map_deinit(&cut->sequence_places);
 }
 
 static struct kymo_error *note_slice(void *context, const struct kymo_slice *slice)
@@ -185,7 +173,7 @@ static bool is_carried(struct cutter *cutter, const struct event *event, uint64_
     return true;
 }
 
-static bool cut_event(struct cutter *cutter, struct packet *packet)
+static bool cut_event(struct cutter *cutter, struct kymo_cut_packet *packet)
 {
     struct kymo_cut *cut = &cutter->cut;
     struct kymo_buffer *out = &cut->writer.packets;
@@ -245,7 +233,7 @@ static void cut_tasks(struct kymo_cut *cut, struct kymo_cursor list, bool has_th
 }
 
 /* Writes the payload's fields, and may move the packet's time. False if it is not wanted. */
-static bool cut_payload(struct cutter *cutter, struct packet *packet)
+static bool cut_payload(struct cutter *cutter, struct kymo_cut_packet *packet)
 {
     struct kymo_cut *cut = &cutter->cut;
     struct kymo_cursor bytes = packet->payload.bytes;
@@ -287,66 +275,6 @@ static bool cut_payload(struct cutter *cutter, struct packet *packet)
     return wanted;
 }
 
-static void cut_defaults(struct kymo_cut *cut, struct kymo_cut_sequence *sequence,
-                         struct kymo_cursor defaults)
-{
-    const uint8_t *start;
-    size_t message = kymo_proto_begin(&cut->writer.packets, PB_PACKET_DEFAULTS);
-    KYMO_CUT_FOREACH(field, start, &defaults)
-    {
-        if (field.number == PB_DEFAULTS_TRACK_EVENT)
-            sequence->default_track = kymo_wire_parse(field.bytes).at[PB_EVENT_TRACK_UUID].value;
-        if (field.number != PB_DEFAULTS_TIMESTAMP_CLOCK)
-            kymo_cut_copy(cut, start, &defaults);
-    }
-    kymo_proto_end(&cut->writer.packets, message);
-}
-
-/* Writes all of a packet but its time and payload. */
-static bool cut_envelope(struct cutter *cutter, struct kymo_cursor bytes, struct packet *packet)
-{
-    struct kymo_cut *cut = &cutter->cut;
-    struct kymo_cursor defaults = { 0 }, interned = { 0 };
-    uint64_t sequence_id = 0;
-    bool clears = false;
-    const uint8_t *start;
-    KYMO_CUT_FOREACH(field, start, &bytes)
-    {
-        if (field.number == PB_PACKET_DEFAULTS) {
-            defaults = field.bytes;
-        } else if (field.number == PB_PACKET_INTERNED_DATA) {
-            interned = field.bytes;
-        } else if (field.bytes.at || field.number == PB_PACKET_KYMO_WATERMARK) {
-            packet->payload = field;
-        } else if (field.number != PB_PACKET_TIMESTAMP &&
-                   field.number != PB_PACKET_TIMESTAMP_CLOCK) {
-            kymo_cut_copy(cut, start, &bytes);
-            sequence_id = field.number == PB_PACKET_SEQUENCE ? field.value : sequence_id;
-            clears |= (field.number == PB_PACKET_SEQUENCE_FLAGS ||
-                       field.number == RD_PACKET_STATE_CLEARED) &&
-                      (field.value & PB_SEQUENCE_CLEARED);
-            packet->changes_state |= field.number == PB_PACKET_PREVIOUS_DROPPED;
-        }
-    }
-    packet->sequence = KYMO_ARRAY_BY_KEY(&cutter->sequences, &cutter->sequence_places, sequence_id);
-    if (!kymo_cut_check(cut, packet->sequence))
-        return false;
-    packet->changes_state |= clears || defaults.at || interned.at;
-    if (clears)
-        packet->sequence->default_track = 0;
-    if (defaults.at)
-        cut_defaults(cut, packet->sequence, defaults);
-    if (interned.at) {
-        size_t message = kymo_proto_begin(&cut->writer.packets, PB_PACKET_INTERNED_DATA);
-        if (cut->hooks->name_frame)
-            kymo_cut_name_frames(cut, packet->sequence, interned);
-        else
-            kymo_buffer_append(&cut->writer.packets, interned.at, kymo_cursor_left(&interned));
-        kymo_proto_end(&cut->writer.packets, message);
-    }
-    return true;
-}
-
 static void pass_watermark(struct cutter *cutter, uint64_t time_ns)
 {
     struct kymo_cut *cut = &cutter->cut;
@@ -363,9 +291,9 @@ static void cut_packet(void *context, struct kymo_cursor bytes, uint64_t time_ns
 {
     struct cutter *cutter = context;
     struct kymo_buffer *out = &cutter->cut.writer.packets;
-    struct packet packet = { .time_ns = time_ns };
+    struct kymo_cut_packet packet = { .time_ns = time_ns };
     size_t before_packet = out->size, message = kymo_proto_begin(out, PB_TRACE_PACKET);
-    if (!cut_envelope(cutter, bytes, &packet))
+    if (!kymo_cut_open_packet(&cutter->cut, bytes, &packet))
         return;
     if (packet.payload.number == PB_PACKET_KYMO_WATERMARK) {
         out->size = before_packet;
@@ -375,8 +303,8 @@ static void cut_packet(void *context, struct kymo_cursor bytes, uint64_t time_ns
     size_t before_payload = out->size, payload = kymo_proto_begin(out, packet.payload.number);
     if (packet.payload.number && cut_payload(cutter, &packet)) {
         kymo_proto_end(out, payload);
-        if (packet.time_ns)
-            kymo_proto_uint(out, PB_PACKET_TIMESTAMP, packet.time_ns);
+        if (time_ns)
+            kymo_cut_write_time(out, &packet, packet.time_ns != time_ns);
     } else if (packet.changes_state) {
         out->size = before_payload;
     } else {

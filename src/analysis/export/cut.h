@@ -30,8 +30,18 @@ struct kymo_cut_cpu {
 };
 
 struct kymo_cut_sequence {
-    uint64_t default_track;
+    uint64_t default_track, default_clock;
+    uint64_t incremental_clock, unwritten_ticks;
     struct kymo_map build_ids, mappings; /* by iid, each to a build id in the trace's strings */
+};
+
+/* The parts of a TracePacket that decide its fate. */
+struct kymo_cut_packet {
+    struct kymo_cut_sequence *sequence;
+    struct kymo_wire_field payload;
+    uint64_t time_ns;
+    uint64_t ticks, clock; /* its time as it was written */
+    bool changes_state;    /* of its sequence, so that it stays even without its payload */
 };
 
 struct kymo_cut {
@@ -41,6 +51,9 @@ struct kymo_cut {
     uint64_t from_ns, to_ns;
     bool is_narrowed;           /* to some processes */
     struct kymo_map pids, tids; /* theirs */
+
+    KYMO_ARRAY(struct kymo_cut_sequence) sequences;
+    struct kymo_map sequence_places;
 
     /* cut_ftrace.c */
     KYMO_ARRAY(struct kymo_cut_cpu) cpus;
@@ -77,6 +90,12 @@ static inline void kymo_cut_copy(struct kymo_cut *cut, const uint8_t *start,
 {
     kymo_buffer_append(&cut->writer.packets, start, (size_t)(message->at - start));
 }
+
+/* Writes all of a packet but its time and payload, and fills `packet`, whose `time_ns` is set. */
+bool kymo_cut_open_packet(struct kymo_cut *cut, struct kymo_cursor bytes,
+                          struct kymo_cut_packet *packet);
+void kymo_cut_write_time(struct kymo_buffer *out, const struct kymo_cut_packet *packet,
+                         bool has_moved);
 
 /* Writes the fields of a bundle of kernel events. False if nothing in it is wanted. */
 bool kymo_cut_bundle(struct kymo_cut *cut, struct kymo_cursor bundle);

@@ -44,7 +44,7 @@ function frameColour({name, inKernel, depth}, hue) {
   let hash = 0;
   for (const character of name) hash = (hash * 31 + character.charCodeAt(0)) % 1009;
   return inKernel ? `hsl(${125 + hash % 30} 38% ${72 + hash % 9}%)` :
-                    `hsl(${hue + hash % 36} 88% ${68 + hash % 11}%)`;
+                    `hsl(${hue + hash % 36} 85% ${72 + hash % 9}%)`;
 }
 
 /** The weight under frames that match; recursion counts once. @param {Frame} top @param {(name: string) => boolean} matches */

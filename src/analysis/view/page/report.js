@@ -135,7 +135,7 @@ function waitsSection() {
   /** @type {Column} */
   const place = {title: 'In', value: (row) => row.place, more: (row) => row.stack.slice(0, 40)};
   return section('waits', 'Waits', hasStacks ? 'time blocked, by stack' : 'the source “waits” adds stacks',
-      hasStacks && flameGraph(data.wait_flame, duration, 192).node,
+      hasStacks && flameGraph(data.wait_flame, duration, 186).node,
       table(report.waits.map((/** @type {any} */ row, /** @type {number} */ index) =>
         ({...row, place: data.wait_places[index]})), [
         {
