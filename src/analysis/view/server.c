@@ -86,14 +86,7 @@ static void reply_with_file(struct evhttp_request *request, int fd, uint64_t siz
 {
     struct evbuffer *body = evhttp_request_get_output_buffer(request);
     evbuffer_set_flags(body, EVBUFFER_FLAG_DRAINS_TO_FD);
-    struct evbuffer_file_segment *file =
-        evbuffer_file_segment_new(fd, 0, (ev_off_t)size, EVBUF_FS_CLOSE_ON_FREE);
-    bool added = file && (!size || evbuffer_add_file_segment(body, file, 0, (ev_off_t)size) == 0);
-    /* A failed addition has released the segment itself. */
-    if (added)
-        evbuffer_file_segment_free(file);
-    else if (!file)
-        kymo_close_fd(&fd);
+    bool added = fd >= 0 && evbuffer_add_file(body, fd, 0, (ev_off_t)size) == 0;
     add_header(request, "Content-Type", type);
     add_header(request, "Cache-Control", "no-store");
     add_header(request, "X-Content-Type-Options", "nosniff");
