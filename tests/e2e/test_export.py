@@ -4,6 +4,7 @@ import collections
 import json
 import os
 import pty
+import random
 import re
 import resource
 import shutil
@@ -386,6 +387,23 @@ def test_a_truncated_trace_is_exported_as_far_as_it_goes(output):
         assert "cut short" in sql(output, "select notices from trace")[0][0]
     else:
         assert Path(output).read_bytes() == Path(f"whole-{output}").read_bytes()
+
+
+def test_damaged_bytes_never_crash_an_export_or_spoil_its_syntax():
+    need_root()
+    run(*WITH_TRACEFS, program("kymo"), "record", "-o", "real", "--compress", "none", "-F", 999,
+        "--", program("export-shop"), 20)
+    rng, seeds = random.Random(1), [Path(name).read_bytes() for name in ("real", hostile_trace())]
+    for round in range(8):
+        damaged = bytearray(seeds[round % 2])
+        for _ in range(6):
+            damaged[rng.randrange(len(damaged))] = rng.randrange(256)
+        Path("damaged").write_bytes(damaged)
+        for output in OUTPUTS:
+            result = kymo("export", "-o", output, "--from", "1us", "damaged", status=None)
+            assert result.status in (0, 125), result
+        if os.path.exists("out.json"):
+            assert json.loads(Path("out.json").read_text())["traceEvents"]
 
 
 @pytest.mark.parametrize("output", OUTPUTS)

@@ -173,7 +173,9 @@ def show(browser, trace, *options):
 def planted_trace():
     made = MadeTrace()
     made.thread(7, "app")
+    made.thread(8, "neighbour")
     made.switch(0, 0, 7)
+    made.switch(0, 1, 8)
     made.memory(0, 7, 1024)
     for i in range(100):
         made.span(7, "request", i * MS, i * MS + (900_000 if i == 50 else 10_000))
@@ -219,6 +221,7 @@ def test_flame_graphs_zoom_and_search(browser):
     browser.point("#stacks input")
     browser.call("Input.insertText", text="PARS")
     assert browser.texts("#stacks .searching .match") == ["parse", "parse"]
+    assert browser.texts("#stacks .leads") == ["all", "app", "main"]
     assert browser.texts("#stacks [role=status]") == ["75.0% matches: 75 samples"]
 
 
@@ -255,11 +258,13 @@ def test_sparse_truncated_and_deep_traces_make_a_page(browser):
     assert browser.texts("#spans td")[:3] == ["open (+1 unfinished)", "0", "–"]
     assert not re.search("NaN|undefined", browser.value("document.body.innerText"))
 
-    made.sample(MS, 7, *["recurse"] * 20000)
+    made.sample(MS, 7, *["recurse"] * 5000)
     made.packets.append(b"\n\x40cut")
     show(browser, made.save())
     assert "cut short" in browser.texts(".banner")[0]
-    assert len(widths(browser, "stacks")) == 20002
+    assert len(widths(browser, "stacks")) == 20
+    browser.point("#stacks button", "Show 4982 more levels")
+    assert len(widths(browser, "stacks")) == 5002
 
 
 def test_html_is_not_mixed_with_other_reports():

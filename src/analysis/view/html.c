@@ -129,6 +129,17 @@ static void put_flame(struct kymo_buffer *out, const struct kymo_trace *trace,
     free(tree.items);
 }
 
+static void put_targets(struct kymo_buffer *out, const struct kymo_summary *summary)
+{
+    KYMO_PUT_LITERAL(out, ",\"targets\":[");
+    size_t start = out->size;
+    KYMO_ARRAY_FOREACH_FIRST(row, &summary->processes, TABLE_ROWS)
+        if (row->is_target)
+            kymo_buffer_printf(out, "%s%td", out->size == start ? "" : ",",
+                               row - summary->processes.items);
+    KYMO_PUT_LITERAL(out, "]");
+}
+
 static void put_wait_places(struct kymo_buffer *out, const struct kymo_summary *summary)
 {
     KYMO_AUTO_BUFFER struct kymo_buffer place = { 0 };
@@ -157,6 +168,7 @@ static void put_data(struct kymo_buffer *out, const struct kymo_summary *summary
     }
     KYMO_PUT_LITERAL(out, "],\"runnable_histogram\":");
     put_histogram(out, &summary->runnable_histogram);
+    put_targets(out, summary);
     put_wait_places(out, summary);
     put_memory(out, summary);
     KYMO_PUT_LITERAL(out, ",\"cpu_flame\":");

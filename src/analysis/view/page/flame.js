@@ -8,8 +8,10 @@
  * @property {string} name
  * @property {number} weight with all that it called
  * @property {boolean} inKernel
+ * @property {boolean} [matches] the search
+ * @property {number} matched the weight, in and under it, that does
  * @property {number} depth
- * @property {Frame | undefined} parent
+ * @property {Frame} [parent]
  * @property {Frame[]} children
  */
 
@@ -19,7 +21,7 @@
 function unpackFrames({nodes, names, total}) {
   /** @type {Frame[]} */
   const frames = [
-    {name: 'all', weight: total, inKernel: false, depth: 0, parent: undefined, children: []},
+    {name: 'all', weight: total, matched: 0, inKernel: false, depth: 0, children: []},
   ];
   for (let at = 0; at < nodes.length; at += 4) {
     const parent = frames[nodes[at]];
@@ -27,6 +29,7 @@ function unpackFrames({nodes, names, total}) {
       name: names[nodes[at + 1]] || '[unknown]',
       inKernel: nodes[at + 2] === 1,
       weight: nodes[at + 3],
+      matched: 0,
       depth: parent.depth + 1,
       parent,
       children: [],
@@ -47,35 +50,37 @@ function frameColour({name, inKernel, depth}, hue) {
                     `hsl(${hue + hash % 36} 85% ${72 + hash % 9}%)`;
 }
 
-/** The weight under frames that match; recursion counts once. @param {Frame} top @param {(name: string) => boolean} matches */
-function matchedWeight(top, matches) {
-  let weight = 0;
-  for (const pending = [top]; pending.length;) {
-    const frame = /** @type {Frame} */ (pending.pop());
-    if (frame.depth && matches(frame.name)) weight += frame.weight;
-    else for (const child of frame.children) pending.push(child);
+/** Sets `matched` throughout, so that recursion counts once. @param {Frame[]} frames @param {string} text */
+function markMatches(frames, text) {
+  const wanted = text.toLowerCase();
+  for (const frame of frames) frame.matched = 0;
+  for (let index = frames.length - 1; wanted && index > 0; index--) {
+    const frame = frames[index];
+    frame.matches = frame.name.toLowerCase().includes(wanted);
+    if (frame.matches) frame.matched = frame.weight;
+    if (frame.parent) frame.parent.matched += frame.matched;
   }
-  return weight;
 }
 
 /** @param {FlameData} data @param {(weight: number) => string} format @param {number} hue */
 function flameGraph(data, format, hue) {
-  const ROW = 19, NARROWEST = 0.001;
-  const [root] = unpackFrames(data);
+  const ROW = 19, FIRST_ROWS = 20, NARROWEST = 0.001;
+  const frames = unpackFrames(data), [root] = frames;
   const input = element('input', {'type': 'search', 'placeholder': 'Search', 'aria-label': 'Search'});
   const status = element('span', {class: 'faint', role: 'status'});
   const reset = element('button', {}, 'Reset zoom');
-  const canvas = element('div', {});
-  let top = root;
-
-  /** @param {string} name */
-  const matches = (name) => name.toLowerCase().includes(input.value.toLowerCase());
+  const more = element('button', {});
+  const canvas = element('div', {class: 'frames'});
+  let top = root, rowsBelow = FIRST_ROWS;
 
   /** @param {Frame} frame @param {number} left @param {number} width as shares of the graph */
   function place(frame, left, width) {
     const node = element('div', {class: 'frame'}, width > 0.015 && frame.name);
     node.classList.toggle('above', frame.depth < top.depth);
-    node.classList.toggle('match', frame !== root && matches(frame.name));
+    if (frame.matched) {
+      node.classList.add(frame.matches ? 'match' : 'leads');
+      node.style.setProperty('--tint', `${10 + 45 * frame.matched / frame.weight}%`);
+    }
     Object.assign(node.style, {
       left: `${100 * left}%`,
       width: `${100 * width}%`,
@@ -97,7 +102,7 @@ function flameGraph(data, format, hue) {
     let deepest = 0;
     const pending = [{frame: top, left: 0}];
     for (const {frame, left} of pending) {
-      place(frame, left, frame.weight / top.weight);
+      if (frame.depth < top.depth + rowsBelow) place(frame, left, frame.weight / top.weight);
       deepest = frame.depth;
       let next = left;
       for (const child of frame.children) {
@@ -106,23 +111,34 @@ function flameGraph(data, format, hue) {
         next += child.weight / top.weight;
       }
     }
-    canvas.style.height = `${(deepest + 1) * ROW}px`;
-    canvas.className = input.value ? 'searching' : '';
+    const rows = Math.min(deepest + 1, top.depth + rowsBelow);
+    canvas.style.height = `${rows * ROW}px`;
+    canvas.classList.toggle('searching', input.value !== '');
+    more.hidden = rows > deepest;
+    more.textContent = `Show ${deepest + 1 - rows} more levels`;
     reset.disabled = top === root;
-    const matched = input.value ? matchedWeight(root, matches) : 0;
+    const {matched} = root;
     status.textContent = input.value ? `${share(matched, root.weight)} matches: ${format(matched)}` :
                                        'Click a frame to zoom in. The kernel’s frames are green.';
   }
 
-  input.oninput = () => draw(top);
+  input.oninput = () => {
+    markMatches(frames, input.value);
+    draw(top);
+  };
+  more.onclick = () => {
+    rowsBelow = Infinity;
+    draw(top);
+  };
   reset.onclick = () => draw(root);
   draw(root);
   return {
-    node: element('div', {}, element('div', {class: 'tools'}, input, status, reset),
-        element('div', {class: 'frames'}, canvas)),
+    node: element('div', {class: 'flame'}, element('div', {class: 'tools'}, input, status, reset),
+        canvas, more),
     /** @param {string} text */
     search(text) {
       input.value = text;
+      markMatches(frames, text);
       draw(root);
     },
   };

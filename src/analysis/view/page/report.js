@@ -48,16 +48,19 @@ function tiles() {
   /** @param {string} id @param {string} title @param {string} figure @param {string} name */
   const tile = (id, title, figure, name) => element('a', {class: 'tile', href: `#${id}`},
       element('h3', {}, title), element('b', {}, figure), element('span', {}, name));
-  const [busiest] = report.processes, [hottest] = report.functions, [wait] = report.waits;
+  // Scheduling data shows the whole machine, and the headlines are about what was recorded.
+  const processes = data.targets.length ?
+      data.targets.map((/** @type {number} */ index) => report.processes[index]) : report.processes;
+  const [busiest] = processes, [hottest] = report.functions, [wait] = report.waits;
   const [grower] = report.memory_growth, [staller] = report.reclaim_stalls;
   const slowest = largest(report.spans, (span) => span.max_ns);
-  const queued = largest(report.processes, (row) => row.runnable.max_ns);
+  const queued = largest(processes, (row) => row.runnable.max_ns);
   return element('div', {class: 'tiles'},
       slowest?.count && tile('spans', 'Slowest span', duration(slowest.max_ns), slowest.name),
       hottest && tile('stacks', 'Hottest function', share(hottest.self, report.samples), hottest.name),
       busiest?.cpu_ns && tile('cpu', 'Most CPU time', duration(busiest.cpu_ns), processLabel(busiest)),
       queued?.runnable.max_ns &&
-          tile('cpu', 'Longest queued for a CPU', duration(queued.runnable.max_ns), processLabel(queued)),
+          tile('cpu', 'Longest CPU delay', duration(queued.runnable.max_ns), processLabel(queued)),
       wait && tile('waits', 'Longest wait', duration(wait.waits.max_ns), threadLabel(wait.thread)),
       grower && tile('memory', 'Most memory growth', size(growth(grower)), processLabel(grower)),
       staller && tile('memory', 'Stalled in reclaim', duration(staller.stalls.total_ns), processLabel(staller)));
