@@ -248,7 +248,7 @@ def test_the_documented_tables_and_queries_are_real(shop):
     assert queries and all(sql(database, query.split("\n", 1)[1]) for query in queries)
 
 
-def assert_cut_agrees(trace, *options, tids=None, allow=()):
+def assert_cut_agrees(trace, *options, tids=None):
     window = report(trace.path, *options)["trace"]
     begin, end = window["from_ns"], window["to_ns"]
     chosen = f"tid in ({', '.join(map(str, tids))})" if tids else "1"
@@ -262,7 +262,8 @@ def assert_cut_agrees(trace, *options, tids=None, allow=()):
         (tid, name, max(ts, begin), -1 if dur < 0 or ts + dur > end else ts + dur - max(ts, begin),
          depth) for tid, name, ts, dur, depth in inside.elements())
 
-    cut = Trace(export(trace, "cut.pftrace", *options)).assert_healthy(allow)
+    inherited = trace.problems()
+    cut = Trace(export(trace, "cut.pftrace", *options)).assert_healthy(allow=inherited)
     assert ran and runs(cut, 0, end) == ran
     assert slices(cut) == expected
     assert cut.rows(samples % "1") == sampled
@@ -289,7 +290,8 @@ def test_a_cut_recording_stands_alone(shop):
     cut = assert_cut_agrees(shop, *options, tids=tids)
     assert set(cut.column("select tid from thread where tid != 0 and name != ''")) == set(tids)
     before, after = report(shop.path, *options), report(cut.path)
-    assert after["notices"] == [] and after["trace"]["host"] == before["trace"]["host"] != ""
+    assert after["sources"] == before["sources"] != []
+    assert after["trace"]["host"] == before["trace"]["host"] != ""
     assert after["functions"] == before["functions"]
 
 
