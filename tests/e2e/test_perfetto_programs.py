@@ -2,15 +2,16 @@
 
 import os
 import random
+import shutil
 import struct
 import sys
 from pathlib import Path
-from signal import SIGINT
+from signal import SIGINT, SIGKILL
 from subprocess import PIPE
 
 import perfetto_mock as mock
 import pytest
-from harness import Trace, kymo, need_root, program, record, start, wait_until
+from harness import Trace, kymo, need_root, program, record, run, start, wait_until
 from perfetto_mock import BEGIN, END, INSTANT, Producer, Thread, Writer, pb, plain_instant
 
 SHOW_SOCKET = ("sh", "-c", 'echo "socket $PERFETTO_PRODUCER_SOCK_NAME"; read -r line')
@@ -67,15 +68,31 @@ def trigger_of(trace, argument):
 
 def test_unused_port_shows_nowhere():
     trace = record("--sources", "spans", "--", *SHOW_SOCKET[:2], "echo $PERFETTO_PRODUCER_SOCK_NAME")
-    assert trace.result.stdout.startswith("@kymo-")
+    assert trace.result.stdout.startswith("/tmp/kymo-")
+    assert not os.path.exists(trace.result.stdout.strip())
     assert "perfetto" not in trace.result.summary
     assert {*trace.column("select string_value from args where key like 'debug.source%'")} == {
         "spans"}
 
 
+def test_a_kill_leaves_no_socket():
+    session = Session()
+    session.connect()
+    os.killpg(session.process.pid, SIGKILL)
+    wait_until(lambda: not os.path.exists(session.socket), "the socket to go")
+
+
+def test_a_read_only_tmp_gives_an_abstract_socket():
+    need_root()
+    script = 'mount --bind -o ro /tmp /tmp && exec "$@"'  # the current folder stays writable
+    result = run("unshare", "-m", "sh", "-c", script, "sh", program("kymo"), "record", "-o", "trace",
+                 "--sources", "spans", "--", sys.executable, mock.__file__, 0)
+    assert names(Trace("trace", result)) == {"work": 1}
+
+
 def test_no_port_without_spans():
     result = kymo("record", "--sources", "procs", "--", "env")
-    assert "@kymo-" not in result.stdout
+    assert "PERFETTO_PRODUCER_SOCK_NAME=/tmp/kymo-" not in result.stdout
 
 
 @pytest.mark.concurrent
@@ -258,10 +275,13 @@ def test_limits_on_data_sources_and_connections():
 def test_only_the_targets_user_may_connect(nobody):
     need_root()
     session = Session()
-    script = ("import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect('\\0' + sys.argv[1]);"
+    script = ("import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1]);"
               "print(s.recv(1))")
-    assert nobody.run(sys.executable, "-c", script, session.socket[1:]).stdout == "b''\n"
+    assert nobody.run(sys.executable, "-c", script, session.socket).stdout == "b''\n"
     session.end()
+    copy = shutil.copy(mock.__file__, nobody.folder)
+    trace = record("--sources", "spans", "--user", "nobody", "--", sys.executable, copy, 0)
+    assert names(trace) == {"work": 1}
 
 
 @pytest.mark.parametrize("chosen, expected", [

@@ -4,18 +4,16 @@
  */
 #include "sources/perfetto/source.h"
 
-#include <inttypes.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
-#include <sys/random.h>
 
 #include "sources/perfetto/link.h"
 #include "sources/perfetto/packet.h"
 #include "sources/perfetto/port.h"
+#include "sources/perfetto/private_socket.h"
 #include "sources/perfetto/slow.h"
 
-#define SOCKET_VARIABLE "PERFETTO_PRODUCER_SOCK_NAME="
 #define DATA_SOURCE "track_event"
 
 /* A dump or a part is readable from the first clear in it, so even a small history holds several.
@@ -44,7 +42,8 @@ struct mailbox {
 
 struct perfetto {
     struct kymo_source source;
-    char setting[64];
+    struct kymo_private_socket socket;
+    char setting[80];
     uid_t user;
     const struct kymo_rule *app_rule;
 
@@ -214,6 +213,7 @@ static void destroy(struct kymo_source *source)
     set_watched(perfetto, false);
     kymo_port_recording_destroy(perfetto->recording);
     kymo_port_destroy(perfetto->port);
+    kymo_private_socket_close(&perfetto->socket);
     KYMO_ARRAY_FOREACH(block, &perfetto->mailbox.blocks)
         kymo_block_unref(*block);
     free(perfetto->mailbox.blocks.items);
@@ -266,19 +266,16 @@ static struct kymo_error *create_recording(struct perfetto *perfetto, const char
     return kymo_port_recording_create(perfetto->port, &options, &perfetto->recording);
 }
 
-/* An abstract socket leaves nothing behind. Its name is random so that nobody can take it first. */
 static struct kymo_error *open_port(struct perfetto *perfetto)
 {
-    uint64_t name;
-    if (getrandom(&name, sizeof(name), GRND_INSECURE) < 0)
-        return kymo_error_from_errno(errno, "cannot name a socket");
-    snprintf(perfetto->setting, sizeof(perfetto->setting), SOCKET_VARIABLE "@kymo-%016" PRIx64,
-             name);
     int listener;
-    struct kymo_error *err =
-        kymo_ipc_listen(perfetto->setting + strlen(SOCKET_VARIABLE), 0, &listener);
+    struct kymo_error *err = kymo_private_socket_open(&perfetto->socket, &listener);
+    if (err)
+        return err;
+    snprintf(perfetto->setting, sizeof(perfetto->setting), "PERFETTO_PRODUCER_SOCK_NAME=%s",
+             perfetto->socket.name);
     struct kymo_port_options options = { NULL, perfetto, admits, on_trigger };
-    return err ? err : kymo_port_create(&options, listener, &perfetto->port);
+    return kymo_port_create(&options, listener, &perfetto->port);
 }
 
 static struct kymo_error *set_up(struct perfetto *perfetto, struct kymo_recorder *recorder,
