@@ -306,6 +306,23 @@ def test_defaults_that_arrive_before_their_track_still_find_the_thread():
                         "join thread using (utid) where s.name = 'step'") == [thread.tid] * 5
 
 
+def test_a_track_may_hang_below_a_process_that_another_producer_describes_later():
+    session = Session()
+    parent, child = Writer(session.connect().offer()), Thread(session.connect().offer())
+    for _ in range(2):
+        parent.write(pb((60, pb((1, 77), (5, child.process_uuid), (2, "frame")))))
+        parent.write(pb((8, mock.now()), (11, pb((9, INSTANT), (23, "paint"), (11, 77)))))
+        parent.commit()
+        parent.producer.sync()
+        child.spans("step", 1)
+        child.commit()
+        child.producer.sync()
+    trace = session.trace()
+    trace.assert_healthy()
+    assert trace.column("select pid from slice s join process_track t on t.id = track_id "
+                        "join process using (upid) where s.name = 'paint'") == [child.pid] * 2
+
+
 def test_spans_scheduling_and_samples_share_one_thread():
     need_root()
     trace = record("--sources", "procs,spans,sched,stacks", "--", sys.executable, mock.__file__, 3)

@@ -8,7 +8,7 @@
 #define SMALL_UUIDS (UINT64_C(1) << 48)
 #define MOVED_UUID (UINT64_C(0x6b79) << 48)
 
-#define ALIASES_MAX 65536 /* of one producer */
+#define ALIASES_MAX 65536 /* of one user, and as many fixed parents */
 #define DEFAULTS_BYTES_MAX 1024
 
 /* The catalog's track for one of a producer's. */
@@ -17,13 +17,16 @@ struct alias {
     pid_t pid, tid;
 };
 
-struct program {
+/* The uuids of one user's producers, which name each other's tracks. */
+struct scope {
     struct kymo_map aliases; /* by the producer's uuid */
+    /* Those that were named as a parent while they had no alias. A parent cannot change. */
+    struct kymo_map fixed_parents;
     size_t sequences;
 };
 
 struct sequence {
-    struct program *program;
+    struct scope *scope;
     uint64_t default_uuid; /* the producer's */
     /* Defaults whose track was not described yet; they are repeated once it is. */
     struct kymo_buffer early_defaults;
@@ -31,7 +34,7 @@ struct sequence {
 
 struct kymo_linker {
     struct kymo_catalog *catalog;
-    struct kymo_map programs, sequences;
+    struct kymo_map scopes, sequences;
     struct kymo_buffer packets, packet;
 };
 
@@ -44,11 +47,12 @@ struct kymo_error *kymo_linker_create(struct kymo_catalog *catalog, struct kymo_
     return NULL;
 }
 
-static void forget_aliases(struct program *program)
+static void forget_aliases(struct scope *scope)
 {
-    KYMO_MAP_FOREACH(entry, &program->aliases)
+    KYMO_MAP_FOREACH(entry, &scope->aliases)
         free(entry->pointer);
-    kymo_map_deinit(&program->aliases);
+    kymo_map_deinit(&scope->aliases);
+    kymo_map_deinit(&scope->fixed_parents);
 }
 
 void kymo_linker_destroy(struct kymo_linker *linker)
@@ -59,12 +63,12 @@ void kymo_linker_destroy(struct kymo_linker *linker)
         kymo_buffer_deinit(&((struct sequence *)entry->pointer)->early_defaults);
         free(entry->pointer);
     }
-    KYMO_MAP_FOREACH(entry, &linker->programs) {
+    KYMO_MAP_FOREACH(entry, &linker->scopes) {
         forget_aliases(entry->pointer);
         free(entry->pointer);
     }
     kymo_map_deinit(&linker->sequences);
-    kymo_map_deinit(&linker->programs);
+    kymo_map_deinit(&linker->scopes);
     kymo_buffer_deinit(&linker->packets);
     kymo_buffer_deinit(&linker->packet);
     free(linker);
@@ -74,14 +78,12 @@ void kymo_linker_destroy(struct kymo_linker *linker)
 static struct sequence *sequence_of(struct kymo_linker *linker,
                                     const struct kymo_packet_block *block)
 {
-    struct program *program =
-        kymo_map_get_or_add(&linker->programs, block->block.stream, sizeof(*program));
+    struct scope *scope = kymo_map_get_or_add(&linker->scopes, block->block.user, sizeof(*scope));
     struct sequence *sequence =
-        program ? kymo_map_get_or_add(&linker->sequences, block->sequence, sizeof(*sequence))
-                : NULL;
-    if (sequence && !sequence->program) {
-        sequence->program = program;
-        program->sequences++;
+        scope ? kymo_map_get_or_add(&linker->sequences, block->sequence, sizeof(*sequence)) : NULL;
+    if (sequence && !sequence->scope) {
+        sequence->scope = scope;
+        scope->sequences++;
     }
     return sequence;
 }
@@ -89,16 +91,16 @@ static struct sequence *sequence_of(struct kymo_linker *linker,
 static void end_sequence(struct kymo_linker *linker, const struct kymo_packet_block *block)
 {
     struct sequence *sequence = kymo_map_remove(&linker->sequences, block->sequence);
-    struct program *program = sequence->program;
+    struct scope *scope = sequence->scope;
     /* A later thread with the same tid would get the same uuid. */
-    const struct alias *alias = kymo_map_get(&program->aliases, sequence->default_uuid);
+    const struct alias *alias = kymo_map_get(&scope->aliases, sequence->default_uuid);
     if (alias && alias->tid)
-        free(kymo_map_remove(&program->aliases, sequence->default_uuid));
+        free(kymo_map_remove(&scope->aliases, sequence->default_uuid));
     kymo_buffer_deinit(&sequence->early_defaults);
     free(sequence);
-    if (!--program->sequences) {
-        forget_aliases(program);
-        free(kymo_map_remove(&linker->programs, block->block.stream));
+    if (!--scope->sequences) {
+        forget_aliases(scope);
+        free(kymo_map_remove(&linker->scopes, block->block.user));
     }
 }
 
@@ -142,27 +144,41 @@ static bool find_alias(struct kymo_catalog *catalog, const struct kymo_packet_bl
     return thread;
 }
 
-static void learn_track(struct kymo_linker *linker, struct program *program,
+static void learn_track(struct kymo_linker *linker, struct scope *scope,
                         const struct kymo_packet_block *block, struct kymo_cursor bytes)
 {
     struct kymo_wire_message track = kymo_wire_parse(bytes);
     uint64_t uuid = track.at[PB_TRACK_UUID].value;
     struct alias found;
     if (!(track.at[PB_TRACK_THREAD].number || track.at[PB_TRACK_PROCESS].number) ||
-        kymo_map_get(&program->aliases, uuid) ||
-        !find_alias(linker->catalog, block, &track, &found))
+        kymo_map_get(&scope->aliases, uuid) || !find_alias(linker->catalog, block, &track, &found))
         return;
-    if (program->aliases.count == ALIASES_MAX)
-        forget_aliases(program);
-    struct alias *alias = kymo_map_get_or_add(&program->aliases, uuid, sizeof(*alias));
+    if (scope->aliases.count == ALIASES_MAX)
+        forget_aliases(scope);
+    struct alias *alias = kymo_map_get_or_add(&scope->aliases, uuid, sizeof(*alias));
     if (alias)
         *alias = found;
 }
 
-static uint64_t translate(const struct program *program, uint64_t uuid)
+static uint64_t moved(uint64_t uuid)
 {
-    const struct alias *alias = kymo_map_get(&program->aliases, uuid);
-    return alias ? alias->uuid : uuid && uuid < SMALL_UUIDS ? uuid | MOVED_UUID : uuid;
+    return uuid && uuid < SMALL_UUIDS ? uuid | MOVED_UUID : uuid;
+}
+
+static uint64_t translate(const struct scope *scope, uint64_t uuid)
+{
+    const struct alias *alias = kymo_map_get(&scope->aliases, uuid);
+    return alias ? alias->uuid : moved(uuid);
+}
+
+static uint64_t translate_parent(struct scope *scope, uint64_t uuid)
+{
+    if (!kymo_map_get(&scope->aliases, uuid)) {
+        if (scope->fixed_parents.count == ALIASES_MAX)
+            kymo_map_deinit(&scope->fixed_parents);
+        kymo_map_put_number(&scope->fixed_parents, uuid, true);
+    }
+    return kymo_map_get_number(&scope->fixed_parents, uuid) ? moved(uuid) : translate(scope, uuid);
 }
 
 /* Whether a field of a TrackEvent, or of its defaults, is the uuid of a track. */
@@ -173,14 +189,14 @@ static bool names_track(const struct kymo_wire_field *field)
            !field->bytes.at;
 }
 
-static inline bool needs_rewriting(const struct program *program, struct kymo_cursor packet)
+static inline bool needs_rewriting(const struct scope *scope, struct kymo_cursor packet)
 {
     KYMO_WIRE_FOREACH(field, &packet) {
         if (field.number == PB_PACKET_TRACK_DESCRIPTOR || field.number == PB_PACKET_DEFAULTS)
             return true;
         if (field.number == PB_PACKET_TRACK_EVENT)
             KYMO_WIRE_FOREACH(part, &field.bytes)
-                if (names_track(&part) && translate(program, part.value) != part.value)
+                if (names_track(&part) && translate(scope, part.value) != part.value)
                     return true;
     }
     return false;
@@ -205,14 +221,14 @@ static void copy_field(struct kymo_buffer *out, const struct walk *walk)
 }
 
 /* Rewrites a TrackEvent or its defaults. Returns the producer's uuid of the track, or 0. */
-static uint64_t put_event(struct kymo_buffer *out, const struct program *program,
+static uint64_t put_event(struct kymo_buffer *out, const struct scope *scope,
                           const struct kymo_wire_field *event)
 {
     uint64_t uuid = 0;
     size_t start = kymo_proto_begin(out, event->number);
     for (struct walk walk = { .rest = event->bytes }; step(&walk);) {
         if (names_track(&walk.field))
-            kymo_proto_uint(out, walk.field.number, translate(program, walk.field.value));
+            kymo_proto_uint(out, walk.field.number, translate(scope, walk.field.value));
         else
             copy_field(out, &walk);
         uuid = walk.field.number == PB_EVENT_TRACK_UUID ? walk.field.value : uuid;
@@ -227,7 +243,7 @@ static void put_defaults(struct kymo_buffer *out, struct sequence *sequence,
     size_t start = kymo_proto_begin(out, PB_PACKET_DEFAULTS);
     for (struct walk walk = { .rest = defaults }; step(&walk);) {
         if (walk.field.number == PB_DEFAULTS_TRACK_EVENT)
-            sequence->default_uuid = put_event(out, sequence->program, &walk.field);
+            sequence->default_uuid = put_event(out, sequence->scope, &walk.field);
         else
             copy_field(out, &walk);
     }
@@ -249,18 +265,19 @@ static void put_task(struct kymo_buffer *out, const struct alias *alias,
 }
 
 /* Readers take descriptors of one uuid as a conflict unless they agree on all but names. */
-static void put_track(struct kymo_buffer *out, const struct program *program,
+static void put_track(struct kymo_buffer *out, struct scope *scope, uint64_t uuid,
                       struct kymo_cursor track)
 {
-    const struct alias *alias =
-        kymo_map_get(&program->aliases, kymo_wire_parse(track).at[PB_TRACK_UUID].value);
+    const struct alias *alias = kymo_map_get(&scope->aliases, uuid);
     size_t start = kymo_proto_begin(out, PB_PACKET_TRACK_DESCRIPTOR);
     if (alias && alias->parent_uuid)
         kymo_proto_uint(out, PB_TRACK_PARENT_UUID, alias->parent_uuid);
     for (struct walk walk = { .rest = track }; step(&walk);) {
         uint32_t number = walk.field.number;
-        if (number == PB_TRACK_UUID || (number == PB_TRACK_PARENT_UUID && !alias))
-            kymo_proto_uint(out, number, translate(program, walk.field.value));
+        if (number == PB_TRACK_UUID)
+            kymo_proto_uint(out, number, translate(scope, uuid));
+        else if (number == PB_TRACK_PARENT_UUID && !alias)
+            kymo_proto_uint(out, number, translate_parent(scope, walk.field.value));
         else if (alias && number == (alias->tid ? PB_TRACK_THREAD : PB_TRACK_PROCESS))
             put_task(out, alias, &walk.field);
         else if (number != PB_TRACK_THREAD && number != PB_TRACK_PROCESS &&
@@ -280,17 +297,32 @@ static void end_packet(struct kymo_linker *linker)
     linker->packet.size = 0;
 }
 
+/* Hangs a fixed parent, and with it its children, below the track that it turned out to be. */
+static void put_bridge(struct kymo_linker *linker, const struct scope *scope, uint64_t uuid)
+{
+    const struct alias *alias = kymo_map_get(&scope->aliases, uuid);
+    if (!alias || !kymo_map_get_number(&scope->fixed_parents, uuid))
+        return;
+    size_t start = kymo_proto_begin(&linker->packet, PB_PACKET_TRACK_DESCRIPTOR);
+    kymo_proto_uint(&linker->packet, PB_TRACK_UUID, moved(uuid));
+    kymo_proto_uint(&linker->packet, PB_TRACK_PARENT_UUID, alias->uuid);
+    kymo_proto_end(&linker->packet, start);
+    end_packet(linker);
+}
+
 static void put_packet(struct kymo_linker *linker, struct sequence *sequence,
                        struct kymo_cursor packet)
 {
     struct kymo_buffer *out = &linker->packet, *early = &sequence->early_defaults;
-    const struct kymo_map *aliases = &sequence->program->aliases;
+    const struct kymo_map *aliases = &sequence->scope->aliases;
+    uint64_t described = 0;
     for (struct walk walk = { .rest = packet }; step(&walk);) {
         struct kymo_cursor bytes = walk.field.bytes;
         if (walk.field.number == PB_PACKET_TRACK_EVENT) {
-            put_event(out, sequence->program, &walk.field);
+            put_event(out, sequence->scope, &walk.field);
         } else if (walk.field.number == PB_PACKET_TRACK_DESCRIPTOR) {
-            put_track(out, sequence->program, bytes);
+            described = kymo_wire_parse(bytes).at[PB_TRACK_UUID].value;
+            put_track(out, sequence->scope, described, bytes);
         } else if (walk.field.number == PB_PACKET_DEFAULTS) {
             put_defaults(out, sequence, bytes);
             early->size = 0;
@@ -303,6 +335,8 @@ static void put_packet(struct kymo_linker *linker, struct sequence *sequence,
     }
     end_packet(linker);
 
+    if (described)
+        put_bridge(linker, sequence->scope, described);
     if (early->size && kymo_map_get(aliases, sequence->default_uuid)) {
         put_defaults(out, sequence, kymo_cursor_over(early->data, early->size));
         end_packet(linker);
@@ -311,14 +345,14 @@ static void put_packet(struct kymo_linker *linker, struct sequence *sequence,
 }
 
 /* A track may be used, or be named as a parent, shortly before it is described. */
-static void learn_tracks(struct kymo_linker *linker, struct program *program,
+static void learn_tracks(struct kymo_linker *linker, struct scope *scope,
                          const struct kymo_packet_block *block, struct kymo_cursor packets)
 {
     while (kymo_cursor_left(&packets)) {
         struct kymo_cursor packet = kymo_packets_next(&packets);
         KYMO_WIRE_FOREACH(field, &packet)
             if (field.number == PB_PACKET_TRACK_DESCRIPTOR)
-                learn_track(linker, program, block, field.bytes);
+                learn_track(linker, scope, block, field.bytes);
     }
 }
 
@@ -330,10 +364,10 @@ static bool rewrite(struct kymo_linker *linker, struct sequence *sequence,
     const uint8_t *copied = rest.at;
     while (kymo_cursor_left(&rest)) {
         struct kymo_cursor from_here = rest, packet = kymo_packets_next(&rest);
-        if (!needs_rewriting(sequence->program, packet))
+        if (!needs_rewriting(sequence->scope, packet))
             continue;
         if (copied == block->packets)
-            learn_tracks(linker, sequence->program, block, from_here);
+            learn_tracks(linker, sequence->scope, block, from_here);
         kymo_buffer_append(&linker->packets, copied, (size_t)(from_here.at - copied));
         put_packet(linker, sequence, packet);
         copied = rest.at;
