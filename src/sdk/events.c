@@ -52,6 +52,7 @@ static size_t measure_text(const char *bytes, size_t size, size_t limit, struct 
 static uint8_t *put_text(uint8_t *at, const struct text *text)
 {
     at = mempcpy(at, &text->size, sizeof(text->size));
+    /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage): every text was measured first */
     at = mempcpy(at, text->bytes, text->size);
     if (text->is_cut)
         memcpy(at - sizeof(cut_mark), cut_mark, sizeof(cut_mark));

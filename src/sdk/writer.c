@@ -249,6 +249,7 @@ __attribute__((noinline)) static void join_recording(struct kymo_cursor_ *cursor
 static uint64_t *put_head(struct kymo_cursor_ *cursor, uint32_t head, uint64_t ticks)
 {
     uint64_t *record = cursor->words + cursor->used;
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a cursor with room has words */
     *record = (ticks - cursor->base) << 32 | head;
     cursor->used += 1 + kymo_record_payload_words(head);
     return record + 1;

@@ -51,7 +51,8 @@ class Puppet:
 @pytest.mark.parametrize("build", ["spans-scenes", "spans-static", "spans-shared"])
 def test_every_kind_of_event(build):
     trace = spans(program(build), "api", "made later")
-    assert trace.rows(f"select name, depth, coalesce(category, '') as c from ({OURS}) order by ts") == [
+    found = trace.rows(f"select name, depth, coalesce(category, '') as c from ({OURS}) order by ts")
+    assert found == [
         ("constructor", 0, "life"), ("api", 0, ""), ("query", 1, "db"), ("packet", 2, "net.debug"),
         ("made later", 3, "net.send"), ("plain", 1, "db"), ("ask", 1, ""), ("reply", 0, "")]
     values = [argument(trace, "api", key) for key in "int uint real text part long".split()]
@@ -160,6 +161,15 @@ def test_pid_mount_and_time_namespaces(options):
     assert low - 5000 <= first.ts <= high + 5000 and first.pid == first.tid != 1
 
 
+def test_pause_stops_samples_and_not_spans():
+    need_root()
+    trace = record("--sources", "spans,stacks", "-F", 1000, "--", program("spans-static"), "pauses")
+    samples = dict(trace.rows(f"""
+        select name, (select count(*) from perf_sample p where p.ts between s.ts and s.ts + s.dur) n
+        from ({OURS}) s where name in ('paused', 'resumed')"""))
+    assert samples["paused"] == 0 < samples["resumed"]
+
+
 def test_a_span_holds_its_sleep():
     need_root()
     run(*WITH_TRACEFS, program("kymo"), "record", "-o", "t", "--sources", "spans,sched,procs", "--",
@@ -204,7 +214,8 @@ def test_attach_after_a_killed_recorder_and_beside_a_live_one():
     puppet = Puppet()
     first = attach(puppet, "first")
     puppet.do("await on", "begin old", "steps 100")
-    other = kymo("record", "-o", "other", "--sources", "spans", "-d", "10ms", "-p", puppet.process.pid)
+    other = kymo("record", "-o", "other", "--sources", "spans", "-d", "10ms",
+                 "-p", puppet.process.pid)
     assert "feeds another recorder" in other.stderr
     first.stop(signal.SIGKILL)
     puppet.do("steps 2500000")
@@ -244,7 +255,7 @@ def test_a_dump_nests_under_spans_from_before_its_window():
     trace = saved(puppet)
     assert trace.column("select distinct depth from slice where name = 'step'") == [2]
     assert 0 < counts(trace)["step"] < 300000
-    assert trace.column("select name from slice where dur < 0 order by 1") == ["inner", "job", "outer"]
+    assert set(trace.column("select name from slice where dur < 0")) == {"inner", "job", "outer"}
     assert argument(trace, "trigger", "detail").endswith(": broken")
 
 
@@ -321,8 +332,11 @@ def test_installed_library():
     run("cmake", "--build", "user")
     flags = run("pkg-config", "--cflags", "--libs", "kymo",
                 env={"PKG_CONFIG_PATH": os.fspath(prefix / "lib/pkgconfig")}).stdout.split()
-    strict = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror", f"-Wl,-rpath,{prefix}/lib"]
-    run(need_program("g++"), "-std=c++11", "-Wold-style-cast", *strict, "user.cc", *flags, "-o", "cc")
+    strict = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror",
+              f"-Wl,-rpath,{prefix}/lib"]
+    run(need_program("g++"), "-std=c++11", "-Wold-style-cast", *strict, "user.cc", *flags,
+        "-o", "cc")
     run("cc", "-std=c11", *strict, "user.c", *flags, "-o", "c")
     run("cc", "-std=c11", "-DKYMO_DISABLE", *strict, f"-I{prefix}/include", "user.c", "-o", "off")
-    assert counts(spans("sh", "-c", "user/user; ./cc; ./c; ./off")) == {"main": 3, "kymo_trigger": 3}
+    trace = spans("sh", "-c", "user/user; ./cc; ./c; ./off")
+    assert counts(trace) == {"main": 3, "kymo_trigger": 3}

@@ -84,4 +84,4 @@ uint64_t kymo_span_block_time(const struct kymo_span_block *block, uint64_t tick
 
 /* In encode.c, which fills in the type. */
 extern const struct kymo_block_type kymo_span_block_type;
-void kymo_span_block_release(struct kymo_block *block);
+void kymo_span_block_release(struct kymo_block *header);

@@ -265,6 +265,23 @@ static void timed(void)
     }
 }
 
+static void spin(const char *name)
+{
+    /* A request takes effect a moment later. */
+    usleep(400000);
+    KYMO_SCOPE("", KYMO_NAME(name));
+    for (clock_t until = clock() + CLOCKS_PER_SEC / 20; clock() < until;) {
+    }
+}
+
+static void pauses(void)
+{
+    kymo_pause();
+    spin("paused");
+    kymo_resume();
+    spin("resumed");
+}
+
 static void scribble(void)
 {
     uint64_t seed = (uint64_t)number;
@@ -323,6 +340,7 @@ int main(int argc, char **argv)
         { "timed", timed },
         { "scribble", scribble },
         { "puppet", puppet },
+        { "pauses", pauses },
 #ifndef NO_PLUGINS
         { "plugins", plugins },
 #endif
