@@ -49,7 +49,8 @@ struct kymo_finder {
     KYMO_ARRAY(struct claim) claims;
     struct kymo_map looks; /* by pid */
     struct kymo_pids pids;
-    uint32_t scans;
+    uint32_t scans, due_scan; /* the second is the earliest of any look */
+    pid_t newest_pid;         /* at the last listing */
 };
 
 int kymo_socket_bind(enum kymo_socket which, uint32_t number)
@@ -295,8 +296,12 @@ void kymo_finder_scan(struct kymo_finder *finder)
             event_add(finder->listeners[i], NULL);
     finder->scans++;
     press_claims(finder);
-    if (!kymo_proc_list(0, &finder->pids))
+    pid_t newest_pid = kymo_proc_newest_pid();
+    bool is_same = newest_pid && newest_pid == finder->newest_pid;
+    if (is_same ? finder->scans < finder->due_scan : !kymo_proc_list(0, &finder->pids))
         return;
+    finder->newest_pid = newest_pid;
+    finder->due_scan = UINT32_MAX;
 
     /* What ran before a command started is not of its family. */
     bool are_strangers = finder->scans == 1 && finder->terms->is_launcher;
@@ -311,6 +316,7 @@ void kymo_finder_scan(struct kymo_finder *finder)
             look.backoff += look.backoff < BACKOFF_MAX;
         }
         look.last_listed = (uint8_t)finder->scans;
+        finder->due_scan = KYMO_MIN(finder->due_scan, look.due_scan);
         kymo_map_put_number(&finder->looks, (uint64_t)*pid, look.number);
     }
     kymo_map_remove_if(&finder->looks, is_gone, finder);

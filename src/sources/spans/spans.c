@@ -11,8 +11,6 @@
 #include "sources/spans/reduce.h"
 
 #define POLL_MIN_NS (2 * KYMO_MILLISECOND)
-/* A sudden burst does not wait for this: libkymo rings the bell. */
-#define POLL_MAX_NS (50 * KYMO_MILLISECOND)
 #define POLL_TARGET_BYTES (512 * KYMO_KIB)
 #define SCAN_PERIOD_NS (450 * KYMO_MILLISECOND)
 
@@ -25,7 +23,7 @@ struct spans {
     struct kymo_source source;
     struct kymo_terms terms;
     char environment[sizeof(KYMO_ENVIRONMENT_NAME) + 64 + KYMO_CATEGORIES_SIZE];
-    int bell;
+    int bell, resume_alarm;
 
     /* The loop thread's. */
     struct kymo_finder *finder;
@@ -126,12 +124,12 @@ static bool is_urgent(struct kymo_producer *producer)
            atomic_exchange_explicit(urgent, 0, memory_order_acquire);
 }
 
-/* Aims to find POLL_TARGET_BYTES waiting: quick to speed up, slow to slow down. */
+/* Aims to find POLL_TARGET_BYTES waiting. A sudden burst need not wait: libkymo rings the bell. */
 static uint64_t next_poll_ns(const struct spans *spans)
 {
     size_t waiting = KYMO_MAX(spans->drain.complete_bytes, POLL_TARGET_BYTES / 2);
     uint64_t poll_ns = spans->poll_ns * POLL_TARGET_BYTES / waiting;
-    return KYMO_MIN(KYMO_MAX(poll_ns, POLL_MIN_NS), POLL_MAX_NS);
+    return KYMO_MIN(KYMO_MAX(poll_ns, POLL_MIN_NS), KYMO_TICK_NS);
 }
 
 static void drain(struct kymo_source *source, struct kymo_drain *call)
@@ -219,7 +217,11 @@ static struct kymo_error *start(struct kymo_source *source)
     kymo_reducer_start(&spans->reducer, source);
     spans->scanned_ns = kymo_clock_now();
     kymo_finder_scan(spans->finder);
-    return kymo_source_watch(source, spans->bell);
+    spans->resume_alarm = kymo_resume_alarm_create();
+    if (spans->resume_alarm < 0)
+        return kymo_error_from_errno(errno, "cannot watch the clock");
+    struct kymo_error *err = kymo_source_watch(source, spans->resume_alarm);
+    return err ? err : kymo_source_watch(source, spans->bell);
 }
 
 static bool any_lives(const struct spans *spans)
@@ -265,6 +267,7 @@ static void destroy(struct kymo_source *source)
         retire(spans, TAILQ_FIRST(&spans->attached));
     kymo_finder_destroy(spans->finder);
     kymo_close_fd(&spans->bell);
+    kymo_close_fd(&spans->resume_alarm);
     kymo_map_deinit(&spans->inodes);
     kymo_map_deinit(&spans->users);
     free(spans->reducer.async_events.items);
@@ -339,7 +342,7 @@ struct kymo_error *kymo_spans_create(struct kymo_recorder *recorder,
     if (!spans)
         return kymo_error_no_memory();
     spans->source = (struct kymo_source){ .type = &type, .recorder = recorder };
-    spans->bell = -1;
+    spans->bell = spans->resume_alarm = -1;
     spans->last_ready = &spans->ready;
     pthread_mutex_init(&spans->lock, NULL);
     TAILQ_INIT(&spans->attached);

@@ -1,6 +1,7 @@
 #include "sources/spans/ticks.h"
 
 #include <kymo.h>
+#include <sys/timerfd.h>
 
 #include "base/file.h"
 #include "base/proc.h"
@@ -18,6 +19,7 @@ enum {
     /* Pairs closer than this say more about noise than about the slope. */
     INTERVAL_MIN_NS = 1000000,
     SUSPEND_MIN_NS = 1000000,
+    WAKE_UP_MAX_NS = 50000000,
     PAIR_ATTEMPTS = 4,
 };
 
@@ -51,6 +53,15 @@ struct kymo_clock_pair kymo_clock_pair_read(enum kymo_tick_source source)
     return best;
 }
 
+int kymo_resume_alarm_create(void)
+{
+    static const struct itimerspec never = { .it_value.tv_sec = INT64_MAX / KYMO_SECOND };
+    KYMO_AUTO_CLOSE int fd = timerfd_create(CLOCK_REALTIME, TFD_CLOEXEC | TFD_NONBLOCK);
+    if (fd < 0 || timerfd_settime(fd, TFD_TIMER_ABSTIME | TFD_TIMER_CANCEL_ON_SET, &never, NULL))
+        return -1;
+    return kymo_take_fd(&fd);
+}
+
 static void push(struct kymo_timeline *timeline, struct kymo_tick_line line)
 {
     if (timeline->count == KYMO_TIMELINE_LINES)
@@ -67,15 +78,18 @@ static void push_between(struct kymo_timeline *timeline, uint64_t ticks, uint64_
 }
 
 /*
- * No program runs from well before a suspend until well after it, and pairs are taken often, so
- * the middle of the ticks between two pairs parts the records before it from those after.
+ * No program runs from well before a suspend until well after it, and the alarm has a pair taken as
+ * soon as they do. So only the last few ticks before that pair can be of records from after it.
  */
 static void push_jump(struct kymo_timeline *timeline, struct kymo_clock_pair pair)
 {
     struct kymo_tick_line *before = &timeline->lines[timeline->count - 1];
-    bool was_reset = pair.ticks < timeline->last.ticks;
-    uint64_t length = was_reset ? pair.ticks : (pair.ticks - timeline->last.ticks) / 2;
-    before->length += length;
+    uint64_t elapsed = pair.ticks - timeline->last.ticks;
+    uint64_t length = KYMO_MIN(((uint64_t)WAKE_UP_MAX_NS << 32) / (before->slope + 1), elapsed / 2);
+    if (pair.ticks < timeline->last.ticks)
+        length = pair.ticks; /* the counter started again from 0 */
+    else
+        before->length += elapsed - length;
     struct kymo_tick_line after = { pair.ticks, pair.time_ns, length, before->slope };
     after.time_ns = kymo_line_time(&after, pair.ticks - length);
     after.ticks -= length;

@@ -35,9 +35,9 @@ static void assert_placed(const struct machine *machine, struct kymo_clock_pair 
 static void run_for(struct machine *machine, int rounds)
 {
     for (; rounds; rounds--) {
-        machine->ppm = (int64_t)random_below(&machine->seed, 100) - 50;
-        struct kymo_clock_pair event = pass(machine, 1 + random_below(&machine->seed, 25));
-        pass(machine, random_below(&machine->seed, 25));
+        machine->ppm = (int64_t)random_below(&machine->seed, 60) - 30;
+        struct kymo_clock_pair event = pass(machine, 1 + random_below(&machine->seed, 125));
+        pass(machine, random_below(&machine->seed, 125));
         sample(machine);
         assert_placed(machine, event);
     }
@@ -48,9 +48,12 @@ TEST(times_follow_a_steered_clock_and_suspends)
     for (int resets = 0; resets < 2; resets++) {
         struct machine machine = { .now = { UINT64_C(1) << 50, KYMO_SECOND, 0 }, .seed = 1 };
         sample(&machine);
-        run_for(&machine, 150000); /* an hour */
+        run_for(&machine, 30000); /* an hour */
 
-        struct kymo_clock_pair before = pass(&machine, 20);
+        machine.ppm = 0;
+        pass(&machine, 250);
+        sample(&machine);
+        struct kymo_clock_pair before = pass(&machine, 240);
         pass(&machine, 100);
         machine.now.time_ns += 60 * KYMO_SECOND;
         machine.now.asleep_ns += 60 * KYMO_SECOND;
