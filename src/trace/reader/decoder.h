@@ -152,8 +152,10 @@ static inline uint32_t kymo_sequence_lookup(const struct kymo_sequence *sequence
 struct kymo_decoded_track *kymo_decoder_track(struct kymo_decoder *decoder, uint64_t uuid);
 void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns, bool has_time,
                             struct kymo_cursor bytes);
+/* It takes pointers, since a cursor would be passed through memory, for every event.
+ */
 void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
-                             uint64_t time_ns, struct kymo_cursor bytes);
+                             uint64_t time_ns, const uint8_t *at, const uint8_t *end);
 void kymo_decode_trigger(struct kymo_decoder *decoder, uint64_t time_ns, struct kymo_cursor bytes);
 
 /* ftrace.c. NULL past the limit, or out of memory. */

@@ -51,8 +51,10 @@ struct kymo_run *kymo_queue_start_run(struct kymo_queue *queue, struct kymo_stre
 bool kymo_run_make_room(struct kymo_run *run, size_t size);
 
 /* Pushes the record with its first `count` fields. */
-static inline void kymo_queue_push(struct kymo_queue *queue, struct kymo_stream *stream,
-                                   const struct kymo_queued *record, unsigned count)
+static inline __attribute__((always_inline)) void kymo_queue_push(struct kymo_queue *queue,
+                                                                  struct kymo_stream *stream,
+                                                                  const struct kymo_queued *record,
+                                                                  unsigned count)
 {
     struct kymo_run *run = stream->run;
     if (KYMO_UNLIKELY(!run || record->time_ns < run->last_ns))

@@ -15,13 +15,15 @@ struct reader {
     uint64_t sequence_id, known_packets;
 };
 
-/* A TracePacket, but for its sequence. */
+/* A TracePacket, but for its sequence. It is kept small, since one is made for every event. */
 struct packet {
     uint64_t time, flags;
     uint32_t clock;
     bool has_time, follows_loss;
-    struct kymo_cursor interned, defaults;
-    struct kymo_wire_field payload;
+    bool has_state; /* interned data or defaults */
+    uint32_t kind;  /* the number of its payload */
+    uint64_t value;
+    const uint8_t *at, *end; /* of the payload */
 };
 
 static bool has_failed(const struct kymo_decoder *decoder)
@@ -76,17 +78,18 @@ static inline uint64_t split_packet(struct kymo_cursor *bytes, struct packet *pa
             packet->flags |= field.value;
         } else if (field.number == PB_PACKET_TIMESTAMP_CLOCK) {
             packet->clock = (uint32_t)field.value;
-        } else if (field.number == PB_PACKET_INTERNED_DATA) {
-            packet->interned = field.bytes;
-        } else if (field.number == PB_PACKET_DEFAULTS) {
-            packet->defaults = field.bytes;
+        } else if (field.number == PB_PACKET_INTERNED_DATA || field.number == PB_PACKET_DEFAULTS) {
+            packet->has_state = true;
         } else if (field.number == RD_PACKET_STATE_CLEARED) {
             packet->flags |= field.value ? PB_SEQUENCE_CLEARED : 0;
         } else if (field.number == PB_PACKET_PREVIOUS_DROPPED) {
             packet->follows_loss = field.value;
         } else if (field.bytes.at || field.number == PB_PACKET_KYMO_WATERMARK) {
             /* Any other number is a remark about the packet, such as who wrote it. */
-            packet->payload = field;
+            packet->kind = field.number;
+            packet->value = field.value;
+            packet->at = field.bytes.at;
+            packet->end = field.bytes.end;
         }
     }
     return sequence_id;
@@ -106,22 +109,28 @@ static inline bool update_sequence(struct kymo_decoder *decoder, struct kymo_seq
         kymo_sequence_clear(sequence);
     if (!sequence->has_state && (packet->flags & PB_SEQUENCE_NEEDS_STATE))
         return false;
-    if (KYMO_UNLIKELY(packet->defaults.at))
-        kymo_decode_defaults(decoder, sequence, packet->defaults);
-    if (packet->interned.at && sequence->has_state)
-        kymo_decode_interned(decoder, sequence, packet->interned);
     return true;
+}
+
+static void decode_state(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
+                         struct kymo_cursor packet)
+{
+    KYMO_WIRE_FOREACH(field, &packet) {
+        if (field.number == PB_PACKET_DEFAULTS)
+            kymo_decode_defaults(decoder, sequence, field.bytes);
+        else if (field.number == PB_PACKET_INTERNED_DATA && sequence->has_state)
+            kymo_decode_interned(decoder, sequence, field.bytes);
+    }
 }
 
 /* False for a kind of packet that the reader does not know. */
 static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence,
                            const struct packet *packet)
 {
-    const struct kymo_wire_field *payload = &packet->payload;
     uint64_t time_ns = packet->time;
     struct kymo_decoder *decoder = &reader->decoder;
-    struct kymo_cursor bytes = payload->bytes;
-    switch (payload->number) {
+    struct kymo_cursor bytes = { packet->at, packet->end, false };
+    switch (packet->kind) {
     case PB_PACKET_FTRACE_EVENTS:
         kymo_decode_ftrace(decoder, bytes);
         return true;
@@ -148,8 +157,8 @@ static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence
         return true;
     case PB_PACKET_KYMO_WATERMARK:
         /* Events at the watermark itself may still come. */
-        if (payload->value)
-            deliver_until(reader, KYMO_MIN(payload->value - 1, TIME_LIMIT_NS));
+        if (packet->value)
+            deliver_until(reader, KYMO_MIN(packet->value - 1, TIME_LIMIT_NS));
         return true;
     case PB_PACKET_SYSTEM_INFO:
         bytes = kymo_wire_parse(bytes).at[PB_SYSTEM_UTSNAME].bytes;
@@ -176,18 +185,20 @@ static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence
     }
 }
 
-static inline void decode_packet(struct reader *reader, struct kymo_cursor bytes)
+static inline void decode_packet(struct reader *reader, const uint8_t *at, const uint8_t *end)
 {
     struct kymo_decoder *decoder = &reader->decoder;
     struct packet packet = { 0 };
-    struct kymo_cursor whole = bytes;
+    struct kymo_cursor bytes = { at, end, false };
     struct kymo_sequence *sequence = find_sequence(reader, split_packet(&bytes, &packet));
     if (KYMO_UNLIKELY(!sequence || bytes.failed)) {
         decoder->trace->unknown_packets++;
         return;
     }
-    uint32_t kind = packet.payload.number;
+    uint32_t kind = packet.kind;
     bool usable = update_sequence(decoder, sequence, &packet);
+    if (usable && packet.has_state)
+        decode_state(decoder, sequence, (struct kymo_cursor){ at, end, false });
     bool has_time = packet.has_time && kind != PB_PACKET_CLOCK_SNAPSHOT;
     if (!has_time) {
         packet.time = decoder->latest_ns;
@@ -202,10 +213,11 @@ static inline void decode_packet(struct reader *reader, struct kymo_cursor bytes
         return;
     }
     if (KYMO_UNLIKELY(decoder->hooks.packet))
-        decoder->hooks.packet(decoder->hooks.context, whole, has_time ? packet.time : 0);
+        decoder->hooks.packet(decoder->hooks.context, (struct kymo_cursor){ at, end, false },
+                              has_time ? packet.time : 0);
     decoder->latest_ns = KYMO_MAX(decoder->latest_ns, packet.time);
     if (kind == PB_PACKET_TRACK_EVENT)
-        kymo_decode_track_event(decoder, sequence, packet.time, packet.payload.bytes);
+        kymo_decode_track_event(decoder, sequence, packet.time, packet.at, packet.end);
     else if (!decode_payload(reader, sequence, &packet))
         decoder->trace->unknown_packets++;
     reader->known_packets += kind != 0;
@@ -221,7 +233,7 @@ static void read_all(struct reader *reader)
     struct kymo_cursor packet;
     uint64_t next_report = 0;
     while (!has_failed(decoder) && kymo_packets_next(&reader->packets, &packet)) {
-        decode_packet(reader, packet);
+        decode_packet(reader, packet.at, packet.end);
         if (KYMO_UNLIKELY(reader->packets.position >= next_report)) {
             next_report = reader->packets.position + STEP_BYTES;
             report_progress(reader);

@@ -139,8 +139,9 @@ static uint64_t decode_legacy(struct kymo_decoder *decoder, struct kymo_decoded_
     }
 }
 
-static void push_slice_event(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
-                             struct kymo_queued *record)
+static inline __attribute__((always_inline)) void push_slice_event(struct kymo_decoder *decoder,
+                                                                   struct kymo_decoded_track *track,
+                                                                   struct kymo_queued *record)
 {
     record->tail = kymo_cursor_over(decoder->scratch.data, decoder->scratch.size);
     if (record->kind == KYMO_QUEUED_END)
@@ -152,10 +153,10 @@ static void push_slice_event(struct kymo_decoder *decoder, struct kymo_decoded_t
 }
 
 void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
-                             uint64_t time_ns, struct kymo_cursor bytes)
+                             uint64_t time_ns, const uint8_t *at, const uint8_t *end)
 {
     struct kymo_decoded_track *track = sequence->default_track;
-    struct kymo_cursor legacy = { 0 };
+    struct kymo_cursor bytes = { at, end, false }, legacy = { 0 };
     uint64_t type = 0, name = 0, category = 0, stack = 0;
     double value = 0;
     decoder->scratch.size = 0;
