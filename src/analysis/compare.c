@@ -50,6 +50,9 @@ static void note_side(struct kymo_comparison *comparison, size_t side)
 {
     const struct kymo_summary *summary = comparison->summaries[side];
     const struct kymo_trace *trace = &summary->trace;
+    /* Whatever else the machine ran differs from run to run. */
+    bool only_targets =
+        comparison->summaries[0]->has_target && comparison->summaries[1]->has_target;
     KYMO_ARRAY_FOREACH(row, &summary->spans) {
         const char *name = kymo_trace_text(trace, row->name);
         note(comparison, KYMO_MEASURE_SPAN_TOTAL, side, name, row->total_ns, 1);
@@ -58,6 +61,8 @@ static void note_side(struct kymo_comparison *comparison, size_t side)
         note(comparison, KYMO_MEASURE_SPAN_COUNT, side, name, row->count, 1);
     }
     KYMO_ARRAY_FOREACH(row, &summary->processes) {
+        if (only_targets && !row->is_target)
+            continue;
         const char *name = kymo_trace_text(trace, row->process->name);
         note(comparison, KYMO_MEASURE_CPU, side, name, row->activity.cpu_ns, 1);
         note(comparison, KYMO_MEASURE_QUEUED, side, name, row->activity.runnable.total_ns, 1);

@@ -15,15 +15,16 @@ static void print_more(struct kymo_sheet *sheet, size_t count, const char *what)
 }
 
 /* A build has thousands of short processes, so the rest are summed up, and their main program. */
-static void print_other_processes(const struct kymo_summary *summary, struct kymo_sheet *sheet)
+static void print_other_processes(const struct kymo_summary *summary, const bool *shown,
+                                  struct kymo_sheet *sheet)
 {
     KYMO_AUTO(kymo_map_deinit) struct kymo_map by_name = { 0 };
     uint64_t count = 0, total_ns = 0, most_ns = 0;
     kymo_string_id most = 0;
-    for (size_t i = sheet->rows; i < summary->processes.count; i++) {
+    for (size_t i = 0; i < summary->processes.count; i++) {
         const struct kymo_process_row *row = &summary->processes.items[i];
-        if (!row->activity.cpu_ns)
-            break;
+        if (shown[i] || !row->activity.cpu_ns)
+            continue;
         uint64_t ns = kymo_map_get_number(&by_name, row->process->name) + row->activity.cpu_ns;
         sheet->text.failed |= !kymo_map_put_number(&by_name, row->process->name, ns);
         most = ns > most_ns ? row->process->name : most;
@@ -58,17 +59,46 @@ static void print_process(const struct kymo_summary *summary, const struct kymo_
 }
 
 /* One that was starved of CPU has used little, and matters all the more. */
-static void print_most_delayed(const struct kymo_summary *summary, struct kymo_sheet *sheet)
+static void print_most_delayed(const struct kymo_summary *summary, const bool *shown,
+                               struct kymo_sheet *sheet)
 {
     const struct kymo_process_row *worst = summary->processes.items;
     KYMO_ARRAY_FOREACH(row, &summary->processes)
         if (row->activity.runnable.total_ns > worst->activity.runnable.total_ns)
             worst = row;
-    if (worst < summary->processes.items + sheet->rows)
+    if (shown[worst - summary->processes.items] || !worst->activity.runnable.total_ns)
         return;
     kymo_buffer_printf(&sheet->line, "  Queued longest for a CPU: ");
     kymo_process_label(&summary->trace, worst->process, &sheet->line);
     kymo_sheet_row(sheet, ", %s in all", KYMO_DURATION(worst->activity.runnable.total_ns));
+}
+
+/* The rows of a table that may go to lesser things, if `wanted` others would like one. */
+static size_t rows_for_lesser(const struct kymo_sheet *sheet, size_t wanted)
+{
+    return sheet->rows - KYMO_MIN(wanted, (sheet->rows + 1) / 2);
+}
+
+/* The target keeps its place on a machine that is busy with other things. */
+static void print_processes(const struct kymo_summary *summary, struct kymo_sheet *sheet)
+{
+    KYMO_AUTO_FREE bool *shown = calloc(summary->processes.count, sizeof(*shown));
+    sheet->text.failed |= !shown;
+    if (!shown)
+        return;
+    size_t targets = 0, others = 0, count = 0;
+    KYMO_ARRAY_FOREACH(row, &summary->processes)
+        targets += row->is_target && row->activity.cpu_ns;
+    KYMO_ARRAY_FOREACH(row, &summary->processes) {
+        if (count == sheet->rows || !(row->activity.cpu_ns || row->activity.runnable.count) ||
+            (!row->is_target && others++ >= rows_for_lesser(sheet, targets)))
+            continue;
+        print_process(summary, row, sheet);
+        shown[row - summary->processes.items] = true;
+        count++;
+    }
+    print_other_processes(summary, shown, sheet);
+    print_most_delayed(summary, shown, sheet);
 }
 
 static void print_cpu(const struct kymo_summary *summary, struct kymo_sheet *sheet)
@@ -78,11 +108,7 @@ static void print_cpu(const struct kymo_summary *summary, struct kymo_sheet *she
     kymo_sheet_gap(sheet);
     kymo_sheet_row(sheet, "%9s %8s %8s %8s  PROCESS%s", "CPU TIME", "OF A CPU", "QUEUED", "LONGEST",
                    summary->cpu_basis == KYMO_CPU_FROM_SAMPLES ? " (from samples)" : "");
-    KYMO_ARRAY_FOREACH_FIRST(row, &summary->processes, sheet->rows)
-        if (row->activity.cpu_ns || row->activity.runnable.count)
-            print_process(summary, row, sheet);
-    print_other_processes(summary, sheet);
-    print_most_delayed(summary, sheet);
+    print_processes(summary, sheet);
     KYMO_ARRAY_FOREACH(quota, &summary->quotas)
         if (kymo_series_growth(&quota->throttled_ns))
             kymo_sheet_row(sheet, "  A CPU quota held back %s of work in cgroup %s",
@@ -180,7 +206,7 @@ static void print_waits(const struct kymo_summary *summary, struct kymo_sheet *s
     size_t others = 0, shown = 0, idle = 0;
     KYMO_ARRAY_FOREACH(row, &summary->waits)
         others += !row->is_idle;
-    size_t idle_rows = sheet->rows - KYMO_MIN(others, (sheet->rows + 1) / 2);
+    size_t idle_rows = rows_for_lesser(sheet, others);
 
     kymo_sheet_gap(sheet);
     kymo_sheet_row(sheet, "%9s %8s %8s  WAIT", "LONGEST", "TOTAL", "TIMES");

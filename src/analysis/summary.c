@@ -117,8 +117,12 @@ static struct kymo_error *on_slice(void *context, const struct kymo_slice *slice
         return kymo_error_unless(collect_wait(collector, slice, begin_ns, end_ns) &&
                                  mark_target(collector, thread, 0));
     struct kymo_activity *activity = KYMO_ARRAY_SLOT(&summary->threads, thread->index);
-    if (activity && !slice->depth)
+    if (activity && !slice->depth) {
+        if (!activity->reclaim.count)
+            activity->reclaim_from_ns = begin_ns;
+        activity->reclaim_to_ns = end_ns;
         add_duration(&activity->reclaim, begin_ns, end_ns);
+    }
     return kymo_error_unless(activity);
 }
 
@@ -161,6 +165,7 @@ static void add_threads_to_processes(struct kymo_collector *collector)
             own->runnable.total_ns = tally->polled_runnable_ns;
         }
         row->is_target |= tally->is_target;
+        summary->has_target |= row->is_target;
         row->activity.cpu_ns += own->cpu_ns;
         row->activity.samples += own->samples;
         row->activity.uninterruptible_ns += own->uninterruptible_ns;
@@ -182,16 +187,14 @@ static int by_longest(const void *left, const void *right)
 static bool list_sleeps(struct kymo_collector *collector)
 {
     struct kymo_summary *summary = collector->summary;
-    bool ok = true, has_target = false;
-    KYMO_ARRAY_FOREACH(row, &summary->processes)
-        has_target |= row->is_target;
+    bool ok = true;
     KYMO_ARRAY_FOREACH(thread, &summary->trace.threads) {
         const struct kymo_thread_tally *tally = &collector->threads.items[(*thread)->index];
         bool is_target = summary->selection.threads ||
                          summary->processes.items[(*thread)->process->index].is_target;
         if (tally->sleeps.thread && is_target)
             ok = ok && KYMO_ARRAY_PUSH(&summary->waits, tally->sleeps);
-        if (tally->uninterruptible.thread && (is_target || !has_target))
+        if (tally->uninterruptible.thread && (is_target || !summary->has_target))
             ok = ok && KYMO_ARRAY_PUSH(&summary->waits, tally->uninterruptible);
     }
     return ok;

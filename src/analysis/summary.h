@@ -68,6 +68,7 @@ struct kymo_activity {
     uint64_t samples;
     struct kymo_durations runnable, blocked, reclaim;
     uint64_t uninterruptible_ns;
+    uint64_t reclaim_from_ns, reclaim_to_ns; /* of a thread: its first stall to its last */
 };
 
 struct kymo_process_row {
@@ -138,6 +139,7 @@ struct kymo_summary {
     struct kymo_recording recording;
     KYMO_ARRAY(struct kymo_trigger_row) triggers; /* earliest first */
 
+    bool has_target; /* some process row is_target */
     enum kymo_cpu_basis cpu_basis;
     KYMO_ARRAY(struct kymo_process_row) processes; /* those that did something, by CPU time */
     KYMO_ARRAY(struct kymo_activity) threads;      /* by index, for every thread */

@@ -206,6 +206,20 @@ def test_idle_threads_do_not_crowd_out_other_waits():
     assert "leaving out 16 long waits" in text
 
 
+def test_the_target_keeps_its_row_on_a_busy_machine():
+    made = MadeTrace()
+    for tid in range(10, 20):
+        made.thread(tid, "other")
+        made.switch(tid * 10 * MS, 0, tid)
+    made.thread(7, "redis-server")
+    made.add(1, (2, [(1, [(1, 7), (3, "/usr/bin/redis-server *:6379")])]))
+    made.switch(200 * MS, 0, 7)
+    made.span(7, "request", 200 * MS, 201 * MS)
+    text = kymo("report", made.save()).stdout
+    assert text.count("other (pid") == 4 and "  redis-server (pid 7)" in text
+    assert "6 more (other: 60.0 ms)" in text
+
+
 def test_cpu_time_from_proc_where_there_is_no_scheduling():
     made = MadeTrace()
     made.thread(10, "app")

@@ -54,6 +54,11 @@ def ran(guest, tmp_path_factory):
             echo "10000 100000" >/sys/fs/cgroup/capped/cpu.max
             kymo record -F 99 -o quota.pftrace -- \
                 sh -c 'echo $$ >/sys/fs/cgroup/capped/cgroup.procs; exec report-causes quota'""",
+        "oom": """
+            mkdir /sys/fs/cgroup/small
+            echo 32M >/sys/fs/cgroup/small/memory.max
+            kymo watch --dir dumps --memory 8M --after 0 --on oom -F 19 -- \
+                sh -c 'echo $$ >/sys/fs/cgroup/small/cgroup.procs; exec tail /dev/zero'""",
         # At real-time priority on kswapd's CPU, the workload has to reclaim for itself.
         "reclaim": f"""
             echo -1 >/proc/sys/kernel/sched_rt_runtime_us
@@ -74,6 +79,16 @@ def test_direct_reclaim(guest, ran):
     ran["reclaim"].expect(0)
     _, cause = explain(guest.folder / "reclaim.pftrace", "request")
     assert (cause["part"], cause["kind"]) == ("reclaim", "direct reclaim")
+
+
+def test_a_real_oom_dump(guest, ran):
+    ran["oom"].expect(137)
+    dump, = (guest.folder / "dumps").glob("*.pftrace")
+    answer = report(dump, "--why")
+    grower = answer["memory_growth"][0]
+    assert grower["process"] == "tail" and grower["peak_bytes"] > 24 << 20
+    assert answer["reclaim_stalls"][0]["process"] == "tail"
+    assert answer["explained"][0]["parts_ns"]["reclaim"] > 0
 
 
 def test_the_slow_step_of_a_build():

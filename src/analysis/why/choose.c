@@ -5,6 +5,8 @@
 
 /* How much of a thread's past to explain when a trigger names only a moment. */
 #define BEFORE_TRIGGER_NS KYMO_SECOND
+/* A thread that did less than this fraction of what the busiest did is of no interest. */
+#define IDLE_SHARE 10
 
 static struct kymo_subject subject_of(const struct kymo_occurrence *occurrence)
 {
@@ -177,8 +179,9 @@ static void choose_most_stalled(struct kymo_why *why)
     why->is_about_memory = true;
     if (!summary->stallers.count)
         return;
-    why->choice = "the thread that stalled longest";
-    choose_thread(why, summary->trace.threads.items[worst - summary->threads.items], all_time);
+    why->choice = "the thread that stalled longest, from its first stall to its last";
+    choose_thread(why, summary->trace.threads.items[worst - summary->threads.items],
+                  (struct kymo_period){ worst->reclaim_from_ns, worst->reclaim_to_ns });
 }
 
 static bool choose_slow_span(struct kymo_why *why, const struct kymo_trigger_row *trigger)
@@ -294,6 +297,10 @@ struct kymo_error *kymo_why_choose(const struct kymo_query *query,
     if (query->process_count && (query->from.is_set || query->to.is_set)) {
         why->choice = "the busiest thread in that time";
         choose_threads(why, NULL);
+        while (why->subject_count > 1 &&
+               busy_ns(summary, why->subjects[why->subject_count - 1].thread) <=
+                   busy_ns(summary, why->subjects[0].thread) / IDLE_SHARE)
+            why->subject_count--;
         return NULL;
     }
     why->choice = query->process_count ? NULL : "the process that lived longest";

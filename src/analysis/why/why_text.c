@@ -158,7 +158,7 @@ static void print_cause(const struct kymo_trace *trace, const struct kymo_cause 
             rest_ns -= inner->ns;
         }
     }
-    if (rest_ns > least_ns) {
+    if (rest_ns > least_ns && rest_ns < cause->chain->total_ns) {
         start_row(sheet, KYMO_DURATION(rest_ns), "", depth + 1);
         kymo_sheet_row(sheet, "in smaller pieces");
     }

@@ -1,4 +1,6 @@
 /* Follows, in time order, which process, thread and track an id stands for. */
+#include <ctype.h>
+
 #include "base/clock.h"
 #include "trace/reader/decoder.h"
 
@@ -195,16 +197,20 @@ struct kymo_trace_track *kymo_decoder_implied_track(struct kymo_decoder *decoder
     return &track->shown;
 }
 
+/* Servers rewrite their names: "/usr/bin/redis-server *:6379", "postgres: checkpointer". */
 static void shorten_name(struct kymo_decoder *decoder, struct kymo_trace_process *process)
 {
     const char *name = kymo_trace_text(decoder->trace, process->name);
-    /* "kworker/0:1" and "sshd: me@pts/0" are no paths. */
     size_t word = strcspn(name, " ");
     const char *slash = memrchr(name, '/', word);
-    if (!slash || !slash[1] || (slash[1] >= '0' && slash[1] <= '9') || memchr(name, ':', word))
+    /* "kworker/0:1" and "jbd2/sda1-8" are no paths, and kernel threads have no other name. */
+    const struct kymo_trace_thread *thread = process->main_thread;
+    if (!word || memchr(name, ':', word) || (thread && thread->name == process->name))
         return;
+    const char *start =
+        slash && slash + 1 < name + word && !isdigit((uint8_t)slash[1]) ? slash + 1 : name;
     decoder->scratch.size = 0;
-    kymo_buffer_printf(&decoder->scratch, "%s", slash + 1);
+    kymo_buffer_append(&decoder->scratch, start, (size_t)(name + word - start));
     process->name = kymo_trace_intern(decoder->trace, decoder->scratch.data, decoder->scratch.size);
 }
 
@@ -216,9 +222,9 @@ void kymo_decoder_finish_tasks(struct kymo_decoder *decoder)
             join(*thread, new_process(decoder, (*thread)->tid));
     KYMO_ARRAY_FOREACH(item, &trace->processes) {
         struct kymo_trace_process *process = *item;
-        if (process->name)
+        if (process->command)
             shorten_name(decoder, process);
-        else if (process->main_thread)
+        else if (!process->name && process->main_thread)
             process->name = process->main_thread->name;
         if (process->main_thread && !process->main_thread->name)
             process->main_thread->name = process->name;
