@@ -25,7 +25,7 @@ struct kymo_page_pool {
 static void list_push(struct block_list *list, struct kymo_page_block *block)
 {
     block->next = NULL;
-    *(list->first ? &list->last->next : &list->first) = block;
+    *(list->last ? &list->last->next : &list->first) = block;
     list->last = block;
     list->count++;
 }
@@ -35,6 +35,7 @@ static struct kymo_page_block *list_pop(struct block_list *list)
     struct kymo_page_block *block = list->first;
     if (block) {
         list->first = block->next;
+        list->last = list->first ? list->last : NULL;
         list->count--;
     }
     return block;
@@ -45,7 +46,7 @@ static void list_splice(struct block_list *to, struct block_list *from)
 {
     if (!from->first)
         return;
-    *(to->first ? &to->last->next : &to->first) = from->first;
+    *(to->last ? &to->last->next : &to->first) = from->first;
     to->last = from->last;
     to->count += from->count;
     *from = (struct block_list){ 0 };

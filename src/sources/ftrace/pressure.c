@@ -68,7 +68,7 @@ static void on_tripped(void *context, const struct kymo_pids *tids)
         return;
     char detail[128];
     snprintf(detail, sizeof(detail), "%s (tid %d) entered reclaim or compaction",
-             kymo_thread_name(thread), thread->tid);
+             *kymo_thread_name(thread) ? kymo_thread_name(thread) : "a thread", thread->tid);
     fire(pressure, false, 0, thread, detail);
 }
 

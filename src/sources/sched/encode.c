@@ -6,7 +6,7 @@
  * event in full, or gives the time that it cannot account for to the idle task.
  */
 #include "sources/ftrace/bundle.h"
-#include "sources/sched/block.h"
+#include "sources/sched/packed.h"
 
 enum column {
     SWITCH_TIME,

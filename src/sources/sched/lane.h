@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/map.h"
-#include "sources/sched/block.h"
+#include "sources/sched/packed.h"
 
 /* Small enough for history to be dropped finely, and large enough for the tasks to cost little. */
 #define KYMO_LANE_FULL_BYTES (60 * KYMO_KIB)
