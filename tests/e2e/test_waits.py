@@ -14,7 +14,7 @@ RECORD = "kymo record --sources waits -o trace.pftrace"
 
 SCRIPTS = {
     "scenes": "kymo record -o trace.pftrace -- waits-scenes mutex pipe sleep sparse >out",
-    "after-chatter": f"{RECORD} -- waits-scenes 1000 chatter mutex >out",
+    "after-chatter": f"{RECORD} -- waits-scenes 1000 chatter mutex vfork >out",
     "threshold": f"{RECORD} --min-wait 1m -- waits-scenes mutex pipe sleep >out",
     # The guest has no disk, so it syncs a device that takes 20 ms for each request.
     "sync": f"""
@@ -224,6 +224,12 @@ def test_untouched_stack_pages_are_crossed(ran):
 
 def test_many_short_waits_leave_budget_for_a_long_one(ran):
     timed(ran, "after-chatter", "mutex", "take_lock", "scene_mutex", "main")
+
+
+def test_return_address_in_a_register(ran):
+    _, waits = waits_of(ran.path("after-chatter"))
+    wait, = (wait for wait in waits if wait.name == "vfork in scene_vfork")
+    assert wait.stack.has("scene_vfork", "main") and wait.state == "D"
 
 
 def test_min_wait(ran):

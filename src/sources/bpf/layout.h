@@ -82,6 +82,7 @@ enum kymo_bpf_wait_kind {
 
 struct kymo_bpf_place {
     __u64 pc, sp, fp, lr; /* in user space; `pc` is 0 when there is none to tell */
+    __u64 general[16];    /* x86-64's, by DWARF number: vfork keeps its return address in one */
     __u64 depth;
     __u64 kernel[KYMO_BPF_KERNEL_DEPTH];
 };

@@ -147,6 +147,18 @@ static FRAME void scene_pipe(void)
     waitpid(child, NULL, 0);
 }
 
+/* Its return address is in a register, since the child uses the stack. */
+static FRAME void scene_vfork(void)
+{
+    /* NOLINTBEGIN(clang-analyzer-*): the child only makes system calls */
+    if (vfork() == 0) {
+        nap(HOLD_MS);
+        _exit(0);
+    }
+    /* NOLINTEND(clang-analyzer-*) */
+    wait(NULL);
+}
+
 static FRAME void take_nap(void)
 {
     nap(HOLD_MS);
@@ -287,6 +299,7 @@ int main(int argc, char **argv)
         { "mutex", scene_mutex }, { "pipe", scene_pipe },       { "sleep", scene_sleep },
         { "sync", scene_sync },   { "sparse", scene_sparse },   { "deadlock", scene_deadlock },
         { "input", scene_input }, { "chatter", scene_chatter }, { "naps", scene_naps },
+        { "vfork", scene_vfork },
     };
     setvbuf(stdout, NULL, _IOLBF, 0);
     if (pipe(there) < 0 || pipe(back) < 0)

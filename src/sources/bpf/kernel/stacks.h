@@ -18,7 +18,20 @@ static __always_inline void read_registers(struct kymo_bpf_place *place, struct 
 #else
     place->pc = registers->ip;
     place->fp = registers->bp;
-    place->lr = 0;
+    place->general[0] = registers->ax;
+    place->general[1] = registers->dx;
+    place->general[2] = registers->cx;
+    place->general[3] = registers->bx;
+    place->general[4] = registers->si;
+    place->general[5] = registers->di;
+    place->general[8] = registers->r8;
+    place->general[9] = registers->r9;
+    place->general[10] = registers->r10;
+    place->general[11] = registers->r11;
+    place->general[12] = registers->r12;
+    place->general[13] = registers->r13;
+    place->general[14] = registers->r14;
+    place->general[15] = registers->r15;
 #endif
 }
 

@@ -69,6 +69,7 @@ static size_t user_frames(struct kymo_wait_frames *frames, const struct kymo_wai
         .stack = site->copy ? site->copy->copy : NULL,
         .stack_size = site->copy ? site->copy->copy_size : 0,
     };
+    memcpy(sample.registers.general, place->general, sizeof(place->general));
     struct kymo_space *space = kymo_tracker_space(frames->tracker, site->pid, site->time_ns);
     /* Inside exec, the registers are still those of a program that is gone. */
     if (first && !sample.stack_size && !kymo_space_find(space, place->pc))
