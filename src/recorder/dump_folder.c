@@ -187,24 +187,26 @@ static struct kymo_error *open_dump(struct kymo_destination *destination, int *f
     return NULL;
 }
 
-/* Creates each missing folder of `path`. */
-static struct kymo_error *make_folders(const char *path, const struct kymo_user *owner)
+/* Finds the folder at `path`, after creating it and any missing one above it. */
+static struct kymo_error *make_folders(const char *path, const struct kymo_user *owner, int *out)
 {
-    KYMO_AUTO_FREE char *prefix = strdup(path);
-    if (!prefix)
-        return kymo_error_no_memory();
-    for (size_t end = 0; path[end];) {
-        prefix[end] = path[end];
-        end += 1 + strcspn(path + end + 1, "/");
-        prefix[end] = '\0';
-        if (mkdir(prefix, S_IRWXU) == 0) {
-            KYMO_AUTO_CLOSE int fd = open(prefix, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    struct kymo_error *err = kymo_file_find(*path == '/' ? "/" : ".", out);
+    for (const char *part = path; !err && *(part += strspn(part, "/"));
+         part += strcspn(part, "/")) {
+        KYMO_AUTO_CLOSE int parent = kymo_take_fd(out);
+        KYMO_AUTO_FREE char *prefix = strndup(path, (size_t)(strchrnul(part, '/') - path));
+        if (!prefix)
+            return kymo_error_no_memory();
+        const char *name = prefix + (part - path);
+        if (mkdirat(parent, name, S_IRWXU) == 0) {
+            KYMO_AUTO_CLOSE int fd = openat(parent, name, O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
             kymo_user_give(owner, fd, S_IRWXU);
         } else if (errno != EEXIST) {
             return kymo_error_from_errno(errno, "cannot create the folder %s", prefix);
         }
+        err = kymo_file_find(prefix, out);
     }
-    return NULL;
+    return err;
 }
 
 struct kymo_error *kymo_dump_folder_init(struct kymo_dump_folder *folder, const char *path,
@@ -218,9 +220,7 @@ struct kymo_error *kymo_dump_folder_init(struct kymo_dump_folder *folder, const 
         .fd = -1,
     };
     KYMO_AUTO_CLOSE int found = -1;
-    struct kymo_error *err = make_folders(path, owner);
-    if (!err)
-        err = kymo_file_find(path, &found);
+    struct kymo_error *err = make_folders(path, owner, &found);
     if (err)
         return err;
 
