@@ -37,8 +37,8 @@ class Lttng:
     workload: Path
 
     def run(self, *command: object) -> Usage:
-        return run("nsenter", "--target", self.daemon.pid, "--mount", "--net", f"--wd={os.getcwd()}",
-                   *command)
+        return run("nsenter", "--target", self.daemon.pid, "--mount", "--net",
+                   f"--wd={os.getcwd()}", *command)
 
     def daemons_cpu_s(self) -> float:
         children = " ".join(path.read_text() for path in
@@ -121,7 +121,7 @@ def bench_total() -> Iterator[Row]:
 def bench_sustained() -> Iterator[Row]:
     usage = record("static", 1, 10_000, 5_000_000, memory=True)
     recorded, _ = usage.summary["spans"]
-    yield Row("5 M spans/s for 10 s, defaults: missing", 100_000_000 - recorded, "events", at_most=0)
+    yield Row("Missing of 5 M spans/s for 10 s", 100_000_000 - recorded, "events", at_most=0)
     yield Row("The recorder's peak memory", usage.peak_bytes / 1e6, "MB", at_most=64)
     yield Row("File size per span", Path("trace").stat().st_size / 50e6, "B")
 
