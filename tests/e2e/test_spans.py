@@ -281,21 +281,21 @@ def test_whole_machine(guest):
         play() { printf 'await on begin %s end -' "$1" | "${@:2}" /run/scenes puppet; }
         play before & before=$!
         until grep -qs kymo-spans /proc/[0-9]*/maps; do sleep 0.1; done
-        kymo record -o all.pftrace -a --sources spans & recorder=$!
+        kymo record -o all.pftrace -a --sources spans --categories=-mine & recorder=$!
         wait $before
         play after
         play other setpriv --reuid=65534
         play apart unshare -n
         play launched kymo record -o own.pftrace --sources spans --
         # Without its environment, the command falls to the machine's recorder at first.
-        printf 'await on await off await on begin claimed end -' |
+        printf 'await on category mine begin claimed end -' |
             kymo record -o claim.pftrace --sources spans -- env -u KYMO_RECORDING /run/scenes puppet
         kill -TERM $recorder
         wait $recorder
 
-        kymo watch --dir dumps --sources spans --memory 4M --after 0 --on exit & recorder=$!
+        kymo watch --dir dumps --sources spans --memory 1M --after 0 --on exit & recorder=$!
         play quiet
-        for i in 1 2; do echo await on steps 200000 | setpriv --reuid=65534 /run/scenes puppet; done
+        for i in 1 2; do echo await on steps 40000 | setpriv --reuid=65534 /run/scenes puppet; done
         kill -TERM $recorder
         wait $recorder""")
     found = counts(Trace(guest.folder / "all.pftrace")).keys() - {"constructor"}
@@ -303,7 +303,7 @@ def test_whole_machine(guest):
     assert "launched" in counts(Trace(guest.folder / "own.pftrace"))
     assert "claimed" in counts(Trace(guest.folder / "claim.pftrace"))
     kept = counts(Trace(next(guest.folder.glob("dumps/*.pftrace"))))
-    assert kept["quiet"] == 1 and 0 < kept["step"] < 400000
+    assert kept["quiet"] == 1 and 0 < kept["step"] < 80000
 
 
 @pytest.mark.plain

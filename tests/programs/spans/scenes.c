@@ -312,6 +312,9 @@ static void puppet(void)
         else if (strcmp(verb, "await") == 0)
             while (kymo_enabled(NULL) != (strcmp(word, "on") == 0))
                 usleep(1000);
+        else if (strcmp(verb, "category") == 0)
+            while (!kymo_enabled(word))
+                usleep(1000);
         else if (strcmp(verb, "shrink") == 0)
             while (shared_kib() > strtol(word, NULL, 10))
                 usleep(10000);
