@@ -275,7 +275,7 @@ static struct kymo_error *on_point(struct walk *walk, const struct kymo_trace_ev
         return NULL;
     if (event->time_ns >= selection->from_ns)
         return walk->visitor.event(walk->context, event);
-    if (!is_counter)
+    if (!is_counter || !event->track)
         return NULL;
     struct track_state *state = KYMO_ARRAY_SLOT(&walk->tracks, event->track->index);
     if (state) {

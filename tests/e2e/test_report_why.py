@@ -10,7 +10,7 @@ from report_support import (MS, PREEMPTED, START, UNINTERRUPTIBLE, MadeTrace, as
 
 def planted(cause):
     need_root()
-    trace = record( "--", program("report-causes"), cause)
+    trace = record("--", program("report-causes"), cause)
     account, first = explain(trace.path)
     assert (account["name"], account["arguments"]) == ("request", "id=10")
     return account, first
