@@ -11,6 +11,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/proc.h"
 #include "image/debug_files.h"
 #include "image/registry.h"
 #include "image/rules.h"
@@ -109,6 +110,8 @@ static int open_by(enum way way, const struct kymo_locator *locator,
     if (!locator->pid || (way == BY_OUTER_PATH && !report->inode))
         return -1;
 
+    if (way != BY_OUTER_PATH && !kymo_namespaces()->own_proc)
+        return -1;
     if (way == BY_MAP_FILES)
         kymo_buffer_printf(&other, "/proc/%d/map_files/%" PRIx64 "-%" PRIx64, locator->pid,
                            report->start, report->start + report->size);
@@ -217,18 +220,8 @@ struct kymo_image *kymo_locate_file(struct kymo_locator *locator,
 /* When the process started, or failing that when it was first seen; 0 if neither is known. */
 static uint64_t start_ns(const struct kymo_locator *locator)
 {
-    KYMO_AUTO_BUFFER struct kymo_buffer text = { 0 };
-    char path[32];
-    (void)snprintf(path, sizeof(path), "/proc/%d/stat", locator->pid);
-    kymo_error_destroy(kymo_file_read(AT_FDCWD, path, KYMO_MIB, &text));
-
-    /* The start time is the twentieth field after the name. */
-    const char *at = strrchr(kymo_buffer_text(&text), ')');
-    for (int field = 0; at && field < 20; field++)
-        at = strchr(at + 1, ' ');
-    if (!at)
-        return locator->first_seen_ns;
-    return strtoull(at, NULL, 10) * (KYMO_SECOND / (uint64_t)sysconf(_SC_CLK_TCK));
+    struct kymo_task_stat stat;
+    return kymo_task_stat_read(locator->pid, 0, &stat) ? stat.start_ns : locator->first_seen_ns;
 }
 
 struct kymo_image *kymo_locate_jit(struct kymo_locator *locator)

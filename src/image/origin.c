@@ -7,6 +7,7 @@
 #include <sys/syscall.h>
 
 #include "base/file.h"
+#include "base/proc.h"
 #include "base/units.h"
 
 #define NO_GROUP ((gid_t)65534)
@@ -104,9 +105,7 @@ static bool read_rights(int process, struct view *view, pid_t *inner_pid)
 struct kymo_origin *kymo_origin_of_process(struct kymo_origins *origins, pid_t pid,
                                            pid_t *inner_pid)
 {
-    char path[32];
-    (void)snprintf(path, sizeof(path), "/proc/%d", pid);
-    KYMO_AUTO_CLOSE int process = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    KYMO_AUTO_CLOSE int process = kymo_proc_open(pid, 0, ".");
     KYMO_AUTO_CLOSE int root = process < 0 ? -1 : openat(process, "root", O_PATH | O_CLOEXEC);
 
     struct view view = { 0 };

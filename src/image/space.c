@@ -4,6 +4,7 @@
 #include <sys/sysmacros.h>
 
 #include "base/file.h"
+#include "base/proc.h"
 #include "image/locate.h"
 #include "image/symbols.h"
 
@@ -234,6 +235,8 @@ static bool parse_maps_line(const char *line, struct kymo_mapping_report *report
 
 struct kymo_error *kymo_space_load(struct kymo_space *space)
 {
+    if (!kymo_namespaces()->own_proc)
+        return kymo_error_format(KYMO_ERROR_NOT_FOUND, "/proc does not show this pid namespace");
     char path[32];
     (void)snprintf(path, sizeof(path), "/proc/%d/maps", space->locator.pid);
     KYMO_AUTO_BUFFER struct kymo_buffer text = { 0 };
