@@ -38,7 +38,7 @@ struct kymo_perf_feed {
     struct kymo_source *source;
     struct perf_event_attr attr;
     size_t event_count, ring_limit;
-    bool prompt;
+    bool prompt, polls_bursts;
 
     pthread_mutex_t lock;
     SLIST_HEAD(, ring) rings; /* the loop thread changes the list, so it may read it unlocked */
@@ -119,6 +119,7 @@ static struct kymo_error *feed_init(struct kymo_perf_feed *feed,
     feed->event_count = config->event_count;
     feed->ring_limit = config->ring_limit;
     feed->prompt = config->prompt;
+    feed->polls_bursts = config->prompt && !config->never_polled;
 
     struct kymo_monitor_config monitored = { config->target, events, config->event_count,
                                              .writes_records = true, .paused = config->paused };
@@ -212,7 +213,7 @@ static void drain_ring(struct kymo_perf_feed *feed, struct ring *ring, struct ky
     struct kymo_perf_ring *reader = &ring->output.ring;
     struct batch *batch = &feed->drained;
     size_t unread = kymo_perf_ring_refresh(reader);
-    if (feed->prompt)
+    if (feed->polls_bursts)
         poll_in_bursts(feed, ring, unread > 0, drain);
     struct kymo_cursor bytes;
     while ((bytes = kymo_perf_ring_peek(reader, &feed->scratch)).at) {

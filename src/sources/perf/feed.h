@@ -24,6 +24,7 @@ struct kymo_perf_feed_config {
     size_t ring_size;  /* at first, for each CPU; less if that cannot be locked */
     size_t ring_limit; /* as large as one may grow */
     bool prompt;       /* have each record reduced at once, not in batches */
+    bool never_polled; /* with `prompt`: wake for every record, even in a burst */
 };
 
 typedef void kymo_perf_feed_visit(void *context, const struct kymo_perf_record *record);

@@ -242,6 +242,7 @@ static struct kymo_error *create_perf(struct procs *procs)
         .ring_size = geteuid() == 0 && get_nprocs_conf() <= FEW_CPUS ? LARGE_RING : SMALL_RING,
         .ring_limit = RING_LIMIT,
         .prompt = !procs->connector,
+        .never_polled = !kymo_recorder_is_watching(procs->source.recorder),
     };
     struct kymo_error *err = kymo_perf_event_check(&event, KYMO_TARGET_MACHINE);
     procs->whole_machine |= !err;
