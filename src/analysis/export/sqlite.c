@@ -110,6 +110,9 @@ static struct kymo_error *begin(struct database *database)
         sqlite3_open_v2(path, &database->handle, SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX, NULL);
     ask(database, "PRAGMA busy_timeout = %d", BUSY_TIMEOUT_MS);
     ask(database, "PRAGMA page_size = 16384");
+    /* Waiting for the disk protects earlier traces from a power cut, and a new file has none. */
+    if (!ask(database, "PRAGMA page_count"))
+        ask(database, "PRAGMA synchronous = OFF");
     ask(database, "BEGIN IMMEDIATE");
     if (ask(database, "PRAGMA application_id") != APPLICATION_ID &&
         ask(database, "SELECT count(*) FROM sqlite_master"))
