@@ -239,10 +239,8 @@ def test_hostile_names_stay_text_in_the_page(browser):
     show(browser, hostile_trace())
     shown = HOSTILE_TEXT.translate({0x202e: r"\u202e",
                                     **{code: rf"\x{code:02x}" for code in b"\n\x1b\x7f\x9b"}})
-    for place in "h1", ".trigger", "#spans td", "#stacks .frame", "footer":
+    for place in "h1", ".trigger", "#spans td", "#stacks .frame", "#cpu td", ".legend", "footer":
         assert any(shown in text for text in browser.texts(place)), place
-    for place in "#cpu td", ".legend":  # a process goes by what follows its last slash
-        assert browser.texts(place)[0].startswith(shown.removeprefix("</")), place
     browser.point("#stacks .frame", "</script>", click=False)
     assert browser.texts("#tip")[0].startswith(shown)
     assert browser.value("[document.scripts.length, document.images.length]") == [2, 0]
