@@ -2,9 +2,11 @@
 
 import os
 
+import pytest
+
 from harness import BIN, WITH_TRACEFS, need, need_root, program, run
 
-PLACES = ("host", "guest")
+PLACES = ("host", pytest.param("guest", marks=pytest.mark.plain))
 
 # `until_printed PATTERN FILE` and `until_recording` wait for the latest background command.
 PRELUDE = """

@@ -91,7 +91,7 @@ def ran(request):
     return Ran(request, scripts, GUEST_SCRIPTS)
 
 
-in_guest = pytest.mark.parametrize("ran", ["guest"], indirect=True)
+in_guest = pytest.mark.parametrize("ran", PLACES[1:], indirect=True)
 
 
 @dataclass
