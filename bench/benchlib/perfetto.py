@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from .process import WITH_TRACEFS, Process, Unavailable, peer, run, wait_until
@@ -18,6 +18,7 @@ class Perfetto:
     """A recording. Its figures are set when its `with` block ends."""
 
     file: Path
+    env: dict[str, str] = field(default_factory=dict)  # leads a producer to the daemon
     cpu_s: float = 0  # of both daemons, from the start of tracing until the file is complete
     peak_bytes: int = 0  # the sum of both daemons' peaks
 
@@ -50,6 +51,7 @@ def perfetto(config: str, file: Path | str = "perfetto.pftrace") -> Iterator[Per
         with_instance = stack.enter_context(_private_tracefs())
         env = {f"PERFETTO_{side}_SOCK_NAME": str(folder / side)
                for side in ("PRODUCER", "CONSUMER")}
+        recording.env = env
         (folder / "config").write_text(config)
 
         def start(*command: object) -> Process:

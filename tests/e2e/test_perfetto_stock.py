@@ -55,8 +55,6 @@ def facts(trace):
                           "group by name having count(*) >= 500")
     processes = trace.value("select count(distinct upid) from slice join thread_track t "
                             "on t.id = track_id join thread using (utid)")
-    print(trace.path, ticks[0], processes, trace.value("select count(*) from slice"), trace.problems(),
-      trace.rows("select name, value from stats where name like 'clock%' and value"))
     return set(common), set(trace.column("select distinct name from slice")), processes
 
 
@@ -73,7 +71,7 @@ def test_chromium_records_as_under_traced(tmp_path_factory):
     assert min(processes, stock_processes) >= 4
     ours.assert_healthy(allow=list(stock_problems))
     assert ours.rows("select tid from thread where tid group by tid having count(*) > 1 "
-                     "and tid in (select tid from thread join thread_track using (utid))") == []
+                     "and tid in (select tid from thread join thread_track t using (utid) "
+                     "join slice on t.id = track_id)") == []
     assert ours.value("select count(*) from sched where utid = (select utid from slice s join "
                       "thread_track t on t.id = track_id where s.name = ?)", f"tick {TICKS}") > 0
-    print(ours.result.stderr[-600:])

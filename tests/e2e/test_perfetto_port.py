@@ -1,0 +1,84 @@
+"""The bare producer port: concurrent recordings, buffers, filters, and stock traced_probes."""
+
+import os
+import re
+from pathlib import Path
+from subprocess import PIPE
+
+import perfetto_mock as mock
+from harness import Trace, peer, program, run, start
+from perfetto_mock import Producer, Writer, pb, plain_instant
+
+
+def serve(*recordings, configs=None):
+    for name in re.findall(r"(?:^|,)([^,=]+)", ",".join(recordings)):
+        Path(f"{name}.config").write_bytes(pb((1, name), *(configs or {}).get(name, ())))
+    port = start(program("perfetto-port"), "socket", *recordings, stdin=PIPE)
+    port.wait_for("ready")
+    return port
+
+
+def finish(port):
+    """By buffer: its packets, losses, patches and faults."""
+    port.send("\n")
+    lines = (line.split(": ") for line in port.wait().stdout.splitlines())
+    return {name: tuple(map(int, re.findall(r"\d+", counts))) for name, counts in lines}
+
+
+def packets(path):
+    return [dict(mock.fields(packet)) for _, packet in mock.fields(Path(path).read_bytes())]
+
+
+def test_each_packet_reaches_only_its_own_buffer():
+    port = serve("a,b=sec.*", "a=first", configs={"a": [(2, 99), (1000, "as it is")]})
+    first, second = Producer("socket", "first"), Producer("socket", "second")
+    stranger = Producer("socket", "first or second")
+    buffers = []
+    for producer, name, count in (first, "a", 2), (first, "b", 0), (second, "b", 1), (stranger, "b", 0):
+        producer.register(name)
+        producer.sync()
+        assert [kind for kind, _ in producer.commands].count(mock.START) == count
+        for _ in range(count):
+            buffers.append((producer, producer.started().buffer))
+    assert first.config[1000] == b"as it is"
+    assert stranger.memory is None
+
+    for count, (producer, buffer) in enumerate(buffers, 1):
+        for writer in Writer(first, buffer), Writer(second, buffer):
+            for _ in range(count):
+                writer.write(plain_instant("own" if writer.producer is producer else "foreign"))
+            writer.commit()
+    for producer in first, second:
+        producer.close()
+    assert finish(port) == {"0.a": (1, 0, 0, 0), "1.a": (2, 0, 0, 0), "0.b": (3, 0, 0, 0)}
+    for packet in packets("0.a") + packets("1.a") + packets("0.b"):
+        assert b"own" in packet[11] and (packet[3], packet[79]) == (os.getuid(), os.getpid())
+
+
+def test_a_served_socket_is_refused_and_a_dead_one_replaced():
+    port = serve("a")
+    assert "in use" in run(program("perfetto-port"), "socket", "a", status=1).stderr
+    finish(port)
+    finish(serve("a"))
+
+
+def test_stock_traced_probes():
+    # Long command lines make a packet that spans chunks, so it needs patches.
+    words = [f"{i:02}" + "x" * 300 for i in range(12)]
+    sleepers = [start("sh", "-c", "read -r line", *words, stdin=PIPE) for _ in range(100)]
+    configs = {
+        "linux.sys_stats": [(104, pb((1, 10)))],
+        "linux.process_stats": [(103, pb((2, 1)))],
+    }
+    port = serve("linux.sys_stats,linux.process_stats", "linux.system_info", configs=configs)
+    probes = start(peer("perfetto") / "traced_probes", env={"PERFETTO_PRODUCER_SOCK_NAME": "socket"})
+    port.wait_for("all served")
+    counts = finish(port)
+    assert all(count and not lost and not faults for count, lost, _, faults in counts.values()), counts
+    assert counts["0.linux.process_stats"][2] > 0
+
+    trace = Trace("0.linux.process_stats").assert_healthy()
+    lines = dict(trace.rows("select pid, cmdline from process"))
+    assert all(words[0] in lines[sleeper.pid] for sleeper in sleepers)
+    assert Trace("0.linux.sys_stats").value("select count(*) from counter") > 0
+    assert probes.alive()
