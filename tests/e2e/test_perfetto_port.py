@@ -9,10 +9,13 @@ import perfetto_mock as mock
 from harness import Trace, peer, program, run, start
 from perfetto_mock import Producer, Writer, pb, plain_instant
 
+SESSION_ID = 4  # traced_probes insists on one
+
 
 def serve(*recordings, configs=None):
     for name in re.findall(r"(?:^|,)([^,=]+)", ",".join(recordings)):
-        Path(f"{name}.config").write_bytes(pb((1, name), *(configs or {}).get(name, ())))
+        config = pb((1, name), (SESSION_ID, 1), *(configs or {}).get(name, ()))
+        Path(f"{name}.config").write_bytes(config)
     port = start(program("perfetto-port"), "socket", *recordings, stdin=PIPE)
     port.wait_for("ready")
     return port
@@ -34,7 +37,8 @@ def test_each_packet_reaches_only_its_own_buffer():
     first, second = Producer("socket", "first"), Producer("socket", "second")
     stranger = Producer("socket", "first or second")
     buffers = []
-    for producer, name, count in (first, "a", 2), (first, "b", 0), (second, "b", 1), (stranger, "b", 0):
+    offers = (first, "a", 2), (first, "b", 0), (second, "b", 1), (stranger, "b", 0)
+    for producer, name, count in offers:
         producer.register(name)
         producer.sync()
         assert [kind for kind, _ in producer.commands].count(mock.START) == count
@@ -71,10 +75,12 @@ def test_stock_traced_probes():
         "linux.process_stats": [(103, pb((2, 1)))],
     }
     port = serve("linux.sys_stats,linux.process_stats", "linux.system_info", configs=configs)
-    probes = start(peer("perfetto") / "traced_probes", env={"PERFETTO_PRODUCER_SOCK_NAME": "socket"})
+    env = {"PERFETTO_PRODUCER_SOCK_NAME": "socket"}
+    probes = start(peer("perfetto") / "traced_probes", env=env)
     port.wait_for("all served")
     counts = finish(port)
-    assert all(count and not lost and not faults for count, lost, _, faults in counts.values()), counts
+    for count, lost, _, faults in counts.values():
+        assert count and not lost and not faults, (counts, probes.stderr)
     assert counts["0.linux.process_stats"][2] > 0
 
     trace = Trace("0.linux.process_stats").assert_healthy()

@@ -67,7 +67,7 @@ def trigger_of(trace, argument):
 
 
 def test_unused_port_shows_nowhere():
-    trace = record("--sources", "spans", "--", *SHOW_SOCKET[:2], "echo $PERFETTO_PRODUCER_SOCK_NAME")
+    trace = record("--sources", "spans", "--", "printenv", "PERFETTO_PRODUCER_SOCK_NAME")
     assert trace.result.stdout.startswith("/tmp/kymo-")
     assert not os.path.exists(trace.result.stdout.strip())
     assert "perfetto" not in trace.result.summary
@@ -85,8 +85,8 @@ def test_a_kill_leaves_no_socket():
 def test_a_read_only_tmp_gives_an_abstract_socket():
     need_root()
     script = 'mount --bind -o ro /tmp /tmp && exec "$@"'  # the current folder stays writable
-    result = run("unshare", "-m", "sh", "-c", script, "sh", program("kymo"), "record", "-o", "trace",
-                 "--sources", "spans", "--", sys.executable, mock.__file__, 0)
+    result = run("unshare", "-m", "sh", "-c", script, "sh", program("kymo"), "record",
+                 "-o", "trace", "--sources", "spans", "--", sys.executable, mock.__file__, 0)
     assert names(Trace("trace", result)) == {"work": 1}
 
 

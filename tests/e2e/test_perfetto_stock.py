@@ -32,7 +32,8 @@ def under_traced(folder):
     Path("config").write_text('buffers { size_kb: 65536 } '
                               'data_sources { config { name: "track_event" } }')
     client = start(programs / "perfetto", "--txt", "-c", "config", "-o", "stock", env=env)
-    wait_until(lambda: "STARTED" in run(programs / "perfetto", "--query", env=env).stdout, "a start")
+    wait_until(lambda: "STARTED" in run(programs / "perfetto", "--query", env=env).stdout,
+               "the recording to start")
     process = start("unshare", "-n", *browser("stock-profile"), env=env)
     await_page(process)
     client.stop()

@@ -19,4 +19,4 @@ struct kymo_error *kymo_linker_create(struct kymo_catalog *catalog, struct kymo_
 void kymo_linker_destroy(struct kymo_linker *linker);
 
 /* Takes the only reference to each block, in order, and returns it or its replacement. */
-struct kymo_block *kymo_linker_link(struct kymo_linker *linker, struct kymo_block *block);
+struct kymo_block *kymo_linker_link(struct kymo_linker *linker, struct kymo_block *header);
