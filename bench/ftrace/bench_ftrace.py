@@ -74,10 +74,10 @@ def bench_sched() -> Iterator[Row]:
                   at_most=theirs * 1.2)
 
 
-def watched(workload: Sequence[object]) -> Cost:
+def watched(backend: str, workload: Sequence[object]) -> Cost:
     status = (program("kymo"), "status", "--json", "--dir", "dumps")
-    with Process(program("kymo"), "watch", "--dir", "dumps", "--on", "exit", *SCHED, "--",
-                 "sleep", 600) as recorder:
+    with Process(program("kymo"), "watch", "--dir", "dumps", "--on", "exit", "--sources", "sched",
+                 "--sched-backend", backend, "--", "sleep", 600) as recorder:
         wait_until(lambda: "keeping" in recorder.output()[1])
         before_s = recorder.cpu_s()
         run(*workload)
@@ -101,12 +101,16 @@ def ringed(workload: Sequence[object]) -> Cost:
 
 def bench_sched_history() -> Iterator[Row]:
     workload = load("pingpong", 200_000)
-    costs = interleave(ROUNDS, {"kymo": lambda: watched(workload),
+    costs = interleave(ROUNDS, {"bpf": lambda: watched("bpf", workload),
+                                "ftrace": lambda: watched("ftrace", workload),
                                 "Perfetto": lambda: ringed(workload)})
-    count = median(cost.events for cost in costs["kymo"])
-    ours, theirs = (median(cost.cpu_s for cost in costs[name]) / count * 1e9 for name in costs)
-    yield Row("CPU per scheduling event kept", ours, "ns", {"Perfetto": theirs}, at_most=theirs / 3)
-    ours, theirs = (median(cost.size / cost.events for cost in costs[name]) for name in costs)
+    count = median(cost.events for cost in costs["ftrace"])
+    cpu_ns = {name: median(cost.cpu_s for cost in costs[name]) / count * 1e9 for name in costs}
+    for backend in ("bpf", "ftrace"):
+        yield Row(f"CPU per scheduling event kept, {backend}", cpu_ns[backend], "ns",
+                  {"Perfetto": cpu_ns["Perfetto"]}, at_most=cpu_ns["Perfetto"] / 3)
+    ours, theirs = (median(cost.size / cost.events for cost in costs[name])
+                    for name in ("ftrace", "Perfetto"))
     yield Row("History per scheduling event", ours, "B", {"Perfetto": theirs}, at_most=theirs)
 
 

@@ -51,6 +51,10 @@ WORK = """
       sh -c 'echo 1 >/proc/sys/vm/stat_refresh'
 """
 
+NAP = """
+    kymo record -o nap.pftrace --sources spans,sched --sched-backend ftrace -- ftrace-load nap 20
+"""
+
 HOTPLUG = f"""
     online() {{ echo $1 >/sys/devices/system/cpu/cpu$2/online; }}
     play() {{ taskset -c $1 ftrace-load pingpong 50; taskset -c $1 ftrace-load calls 10 0; }}
@@ -65,7 +69,7 @@ HOTPLUG = f"""
 def ran(guest):
     need_program("trace-cmd")
     scripts = {"formats": "test_ftrace_format", "together": TOGETHER, "namespaces": NAMESPACES,
-               "work": WORK}
+               "work": WORK, "nap": NAP}
     return guest.run_all({name: SHELL + script for name, script in scripts.items()})
 
 
@@ -141,6 +145,19 @@ def test_work_items_are_named_after_their_functions(guest, ran):
     ran["work"].expect(0)
     assert Trace(guest.folder / "work.pftrace").assert_healthy().value(
         "select count(*) from slice where name = 'refresh_vm_stats'") == 2
+
+
+def test_a_span_around_a_sleep_holds_its_switch_and_waking(guest, ran):
+    trace = Trace(guest.folder / "nap.pftrace").assert_healthy()
+    assert ran["nap"].expect(0).summary["sched"].events == (
+        count_events(trace, "sched_switch") + count_events(trace, "sched_waking"))
+    assert trace.column("""
+        select (select count(*) from thread_state sleep join thread_state woken using (utid)
+                where utid = track.utid and sleep.state = 'S' and sleep.ts > nap.ts
+                  and woken.state = 'R' and woken.ts = sleep.ts + sleep.dur
+                  and woken.ts + woken.dur < nap.ts + nap.dur)
+        from slice nap join thread_track track on track_id = track.id where nap.name = 'nap'
+        """) == [1] * 20
 
 
 def test_sixteen_cpus_that_come_and_go(guest):

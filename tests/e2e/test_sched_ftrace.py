@@ -33,25 +33,11 @@ def test_every_switch_and_its_waker():
     trace = record(*SCHED, "--", "taskset", "-c", CPU, program("ftrace-load"), "pingpong", 5000)
     assert trace.result.summary["sched"].lost == 0
     assert_every_switch(trace, trace.result.stdout)
-    assert trace.result.summary["sched"].events == trace.value(
-        "select count(*) from ftrace_event where name in ('sched_switch', 'sched_waking')")
     tids = dict(line.split()[:2] for line in trace.result.stdout.splitlines())
     wakers = trace.column(
         "select waker.tid from thread_state join thread using (utid)"
         " join thread waker on waker_utid = waker.utid where thread.tid = ?", int(tids["pong"]))
     assert wakers.count(int(tids["ping"])) >= len(wakers) - 5 > 0
-
-
-def test_a_span_around_a_sleep_holds_its_switch_and_waking():
-    trace = record("--sources", "spans,sched", "--sched-backend", "ftrace", "--",
-                   program("ftrace-load"), "nap", 20)
-    assert trace.column("""
-        select (select count(*) from thread_state sleep join thread_state woken using (utid)
-                where utid = track.utid and sleep.state = 'S' and sleep.ts > nap.ts
-                  and woken.state = 'R' and woken.ts = sleep.ts + sleep.dur
-                  and woken.ts + woken.dur < nap.ts + nap.dur)
-        from slice nap join thread_track track on track_id = track.id where nap.name = 'nap'
-        """) == [1] * 20
 
 
 def test_an_overrun_is_loss_on_that_cpu_and_nobody_gets_its_time():

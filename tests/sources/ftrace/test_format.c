@@ -135,6 +135,13 @@ TEST(a_malformed_format_is_an_error)
     }
 }
 
+/* libtraceevent 1.7 leaks a token of a print format that it cannot follow. */
+const char *__lsan_default_suppressions(void); /* NOLINT: the sanitizer chose the name */
+const char *__lsan_default_suppressions(void)  /* NOLINT: as above */
+{
+    return "leak:libtraceevent";
+}
+
 static size_t count_of(const char *text, const char *word)
 {
     size_t count = 0;
