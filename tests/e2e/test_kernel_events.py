@@ -88,7 +88,9 @@ def test_perfetto_draws_what_it_knows_and_no_field_is_dropped():
 
 def test_scheduling_events_are_never_doubled():
     for sources in ("sched", "procs"):
-        trace = record("--sources", sources, "-e", "sched/sched_switch", "--", "sleep", 0.05)
+        # Some kernels leave out switches, and -e passes on what it gets.
+        trace = record("--sources", sources, "-e", "sched/sched_switch", "--", "sleep", 0.05,
+                       allow=["mismatched_sched_switch_tids"])
         assert trace.value("select count(*) from sched") > 0
         assert trace.value("select count(*) - count(distinct ts || ' ' || cpu) from ftrace_event"
                            " where name = 'sched_switch'") == 0

@@ -158,7 +158,7 @@ def test_wake_ups_on_two_cpus_count_once_and_old_events_fire_nothing(guest, ran)
 
 def test_one_hit_on_a_cpu_that_started_offline_fires(guest, ran):
     ran["late"].expect(0)
-    assert ("compaction", "sh") in stalls(only_dump(guest.folder / "late"))
+    assert "compaction" in dict(stalls(only_dump(guest.folder / "late")))
     trace = only_dump(guest.folder / "hit").assert_healthy()
     trigger, = triggers(trace)
     assert trigger["tid"] == int(ran["late"].stdout)

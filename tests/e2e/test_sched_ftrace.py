@@ -50,10 +50,11 @@ def test_an_overrun_is_loss_on_that_cpu_and_nobody_gets_its_time():
     counts = trace.result.summary["sched"]
     assert counts.lost > 0
     assert counts.events + counts.lost >= sum(int(player[4]) for player in players)
-    # The gap is by far the longest slice while they played.
-    assert trace.value("select tid from sched join thread using (utid) where cpu = ?"
-                       " and ts + dur > ? and ts < ? order by dur desc limit 1",
-                       CPU, int(players[0][2]), int(players[0][3])) == 0
+    gap_end_ns = trace.value("select ts from slice where name = 'loss'"
+                             " order by extract_arg(arg_set_id, 'debug.events') desc limit 1")
+    assert trace.value("select count(*) from sched join thread using (utid) where cpu = ?"
+                       " and tid != 0 and ts < ? and (ts + dur >= ? or dur < 0)",
+                       CPU, gap_end_ns, gap_end_ns) == 0
 
 
 def test_a_dead_recorders_instance_is_removed_and_no_one_elses():
