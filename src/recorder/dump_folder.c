@@ -169,24 +169,6 @@ static struct kymo_error *close_dump(struct kymo_destination *destination, bool 
     return err;
 }
 
-static struct kymo_error *open_dump(struct kymo_destination *destination, int *fd,
-                                    const char **name)
-{
-    struct kymo_dump_folder *folder = folder_of(destination);
-    unlinkat(folder->dir, PARTIAL, 0);
-    folder->fd =
-        openat(folder->dir, PARTIAL, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
-    if (folder->fd < 0 || !kymo_fd_write_all(folder->fd, stamp, sizeof(stamp) - 1)) {
-        struct kymo_error *err =
-            kymo_error_from_errno(errno, "cannot write a dump in %s", folder->path);
-        return kymo_error_first(err, close_dump(destination, false));
-    }
-    kymo_user_give(folder->owner, folder->fd, S_IRUSR | S_IWUSR);
-    *fd = folder->fd;
-    *name = "the dump";
-    return NULL;
-}
-
 /* Finds the folder at `path`, after creating it and any missing one above it. */
 static struct kymo_error *make_folders(const char *path, const struct kymo_user *owner, int *out)
 {
@@ -209,6 +191,59 @@ static struct kymo_error *make_folders(const char *path, const struct kymo_user 
     return err;
 }
 
+static struct kymo_error *open_locked(const char *path, const struct kymo_user *owner, int *out)
+{
+    KYMO_AUTO_CLOSE int found = -1;
+    struct kymo_error *err = make_folders(path, owner, &found);
+    if (err)
+        return err;
+
+    KYMO_AUTO_CLOSE int dir = openat(found, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (dir < 0 || faccessat(dir, ".", W_OK | X_OK, AT_EACCESS) < 0)
+        return kymo_error_from_errno(errno, "cannot save dumps in %s", path);
+    if (flock(dir, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK)
+        return kymo_error_format(KYMO_ERROR_INVALID,
+                                 "another kymo watch saves its dumps in %s; choose another folder",
+                                 path);
+    *out = kymo_take_fd(&dir);
+    return NULL;
+}
+
+/* Someone who collects the dumps may have removed the folder, or moved it away. */
+static struct kymo_error *follow_path(const struct kymo_dump_folder *folder)
+{
+    struct stat held, named;
+    if (fstat(folder->dir, &held) == 0 && stat(folder->path, &named) == 0 &&
+        held.st_dev == named.st_dev && held.st_ino == named.st_ino)
+        return NULL;
+    KYMO_AUTO_CLOSE int dir = -1;
+    struct kymo_error *err = open_locked(folder->path, folder->owner, &dir);
+    /* The number stays, since the loop thread uses it meanwhile. */
+    if (!err && dup3(dir, folder->dir, O_CLOEXEC) < 0)
+        return kymo_error_from_errno(errno, "cannot save dumps in %s", folder->path);
+    return err;
+}
+
+static struct kymo_error *open_dump(struct kymo_destination *destination, int *fd,
+                                    const char **name)
+{
+    struct kymo_dump_folder *folder = folder_of(destination);
+    struct kymo_error *err = follow_path(folder);
+    if (err)
+        return err;
+    unlinkat(folder->dir, PARTIAL, 0);
+    folder->fd =
+        openat(folder->dir, PARTIAL, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
+    if (folder->fd < 0 || !kymo_fd_write_all(folder->fd, stamp, sizeof(stamp) - 1)) {
+        err = kymo_error_from_errno(errno, "cannot write a dump in %s", folder->path);
+        return kymo_error_first(err, close_dump(destination, false));
+    }
+    kymo_user_give(folder->owner, folder->fd, S_IRUSR | S_IWUSR);
+    *fd = folder->fd;
+    *name = "the dump";
+    return NULL;
+}
+
 struct kymo_error *kymo_dump_folder_init(struct kymo_dump_folder *folder, const char *path,
                                          uint64_t limit_bytes, const struct kymo_user *owner)
 {
@@ -219,19 +254,11 @@ struct kymo_error *kymo_dump_folder_init(struct kymo_dump_folder *folder, const 
         .dir = -1,
         .fd = -1,
     };
-    KYMO_AUTO_CLOSE int found = -1;
-    struct kymo_error *err = make_folders(path, owner, &found);
+    struct kymo_error *err = open_locked(path, owner, &folder->dir);
     if (err)
         return err;
-
-    folder->dir = openat(found, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (folder->dir < 0 || !realpath(path, folder->path) ||
-        faccessat(folder->dir, ".", W_OK | X_OK, AT_EACCESS) < 0)
+    if (!realpath(path, folder->path))
         return kymo_error_from_errno(errno, "cannot save dumps in %s", path);
-    if (flock(folder->dir, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK)
-        return kymo_error_format(KYMO_ERROR_INVALID,
-                                 "another kymo watch saves its dumps in %s; choose another folder",
-                                 path);
     unlinkat(folder->dir, PARTIAL, 0); /* left by a recorder that was killed */
     return NULL;
 }

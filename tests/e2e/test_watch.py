@@ -156,6 +156,15 @@ def test_the_hook_gets_the_path_through_no_shell():
     assert Path("given").read_text().splitlines() == ["1", str(dump)]
 
 
+@pytest.mark.parametrize("tidy", [("rm", "-r", "dumps"), ("mv", "dumps", "collected")])
+def test_a_folder_that_was_taken_away_is_made_again(tidy):
+    watch = Watch()
+    watch.order("spans=7")
+    run(*tidy)
+    assert count(watch.snap()) == 7 and saved() == ["snap"]
+    assert "another kymo watch" in kymo("watch", "--dir=dumps", "true", status=125).stderr
+
+
 def test_snap_and_status():
     watch = Watch("--keep=1s")
     watch.order("sleep=1100", "spans=100")
