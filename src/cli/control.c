@@ -1,7 +1,6 @@
 #include "cli/control.h"
 
 #include <event2/event.h>
-#include <event2/listener.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/queue.h>
@@ -10,6 +9,8 @@
 #include "cli/control_protocol.h"
 
 #define CLIENTS_MAX 256
+
+static const struct timeval rest = { .tv_usec = 100000 };
 
 struct client {
     LIST_ENTRY(client) link;
@@ -20,7 +21,8 @@ struct client {
 };
 
 struct kymo_control {
-    struct evconnlistener *listener;
+    int fd;
+    struct event *on_connect, *on_rested;
     uid_t owner;
     kymo_control_handler *handler;
     void *context;
@@ -53,15 +55,13 @@ static void on_request(evutil_socket_t fd, KYMO_UNUSED short what, void *context
         drop(client);
 }
 
-static void on_connect(struct evconnlistener *listener, evutil_socket_t fd,
-                       KYMO_UNUSED struct sockaddr *address, KYMO_UNUSED int length, void *context)
+static void admit(struct kymo_control *control, int fd)
 {
-    struct kymo_control *control = context;
     uid_t peer = kymo_control_peer(fd);
     bool allowed = peer == 0 || peer == geteuid() || peer == control->owner;
     struct client *client =
         allowed && control->client_count < CLIENTS_MAX ? malloc(sizeof(*client)) : NULL;
-    struct event *event = client ? event_new(evconnlistener_get_base(listener), fd,
+    struct event *event = client ? event_new(event_get_base(control->on_connect), fd,
                                              EV_READ | EV_PERSIST, on_request, client)
                                  : NULL;
     if (!event) {
@@ -75,6 +75,23 @@ static void on_connect(struct evconnlistener *listener, evutil_socket_t fd,
     event_add(event, NULL);
 }
 
+/* One caller a turn: anyone can connect, and a run of callers must not hold up the loop. */
+static void on_connect(evutil_socket_t listener, KYMO_UNUSED short what, void *context)
+{
+    struct kymo_control *control = context;
+    int fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (fd >= 0)
+        admit(control, fd);
+    else if (errno != EAGAIN && event_add(control->on_rested, &rest) == 0)
+        event_del(control->on_connect); /* out of descriptors, it would stay readable */
+}
+
+static void on_rested(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, void *context)
+{
+    struct kymo_control *control = context;
+    event_add(control->on_connect, NULL);
+}
+
 struct kymo_error *kymo_control_create(struct event_base *loop, uid_t owner,
                                        kymo_control_handler *handler, void *context,
                                        struct kymo_control **out)
@@ -85,19 +102,21 @@ struct kymo_error *kymo_control_create(struct event_base *loop, uid_t owner,
     struct sockaddr_un address;
     socklen_t length = kymo_control_address(name, &address);
     KYMO_AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (fd < 0 || bind(fd, (struct sockaddr *)&address, length) < 0)
+    if (fd < 0 || bind(fd, (struct sockaddr *)&address, length) < 0 || listen(fd, CLIENTS_MAX) < 0)
         return kymo_error_from_errno(errno, "cannot create the control socket");
 
-    KYMO_AUTO_FREE struct kymo_control *control = malloc(sizeof(*control));
+    struct kymo_control *control = malloc(sizeof(*control));
     if (!control)
         return kymo_error_no_memory();
     *control = (struct kymo_control){ .owner = owner, .handler = handler, .context = context };
-    control->listener = evconnlistener_new(loop, on_connect, control,
-                                           LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC, -1, fd);
-    if (!control->listener)
-        return kymo_error_from_errno(errno, "cannot listen on the control socket");
-    kymo_take_fd(&fd);
-    *out = KYMO_TAKE_PTR(control);
+    control->fd = kymo_take_fd(&fd);
+    control->on_connect = event_new(loop, control->fd, EV_READ | EV_PERSIST, on_connect, control);
+    control->on_rested = evtimer_new(loop, on_rested, control);
+    if (!control->on_connect || !control->on_rested || event_add(control->on_connect, NULL)) {
+        kymo_control_destroy(control);
+        return kymo_error_no_memory();
+    }
+    *out = control;
     return NULL;
 }
 
@@ -109,7 +128,11 @@ void kymo_control_destroy(struct kymo_control *control)
         next = LIST_NEXT(client, link);
         drop(client);
     }
-    evconnlistener_free(control->listener);
+    if (control->on_connect)
+        event_free(control->on_connect);
+    if (control->on_rested)
+        event_free(control->on_rested);
+    close(control->fd);
     free(control);
 }
 

@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 from pathlib import Path
@@ -49,6 +50,13 @@ class Watch:
     def counts(self, rule):
         found, = (t for t in self.status()["triggers"] if t["name"] == rule)
         return found["fired"], found["suppressed"]
+
+    def use_up_descriptors(self):
+        """Lowers the recorder's limit so that it can open nothing, and returns the old one."""
+        held = {int(fd) for fd in os.listdir(f"/proc/{self.process.pid}/fd")}
+        _, hard = resource.prlimit(self.process.pid, resource.RLIMIT_NOFILE)
+        first_free = min(set(range(len(held) + 1)) - held)
+        return resource.prlimit(self.process.pid, resource.RLIMIT_NOFILE, (first_free, hard))
 
     def finish(self, status=0):
         self.process.popen.stdin.close()
@@ -163,6 +171,23 @@ def test_a_folder_that_was_taken_away_is_made_again(tidy):
     run(*tidy)
     assert count(watch.snap()) == 7 and saved() == ["snap"]
     assert "another kymo watch" in kymo("watch", "--dir=dumps", "true", status=125).stderr
+
+
+@pytest.mark.plain
+def test_a_caller_waits_quietly_while_descriptors_are_used_up():
+    watch = Watch(sources="spans")
+    limit = watch.use_up_descriptors()
+    caller = start(program("kymo"), "status", "--json", "--dir=dumps")
+
+    def sleeps():
+        status = Path(f"/proc/{watch.process.pid}/status").read_text()
+        return int(re.search(r"^voluntary_ctxt_switches:\s+(\d+)", status, re.M)[1])
+
+    before = sleeps()
+    wait_until(lambda: sleeps() > before + 10, "the loop to go on sleeping")
+    resource.prlimit(watch.process.pid, resource.RLIMIT_NOFILE, limit)
+    caller.wait(None)
+    assert watch.status()["dumps"] == 0 and "accept" not in watch.process.stderr
 
 
 def test_snap_and_status():
