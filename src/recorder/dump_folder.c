@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fnmatch.h>
 #include <stdio.h>
+#include <sys/eventfd.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 
@@ -149,11 +150,18 @@ static struct kymo_dump_folder *folder_of(struct kymo_destination *destination)
     return KYMO_CONTAINER_OF(destination, struct kymo_dump_folder, destination);
 }
 
+static void hold_spare(struct kymo_dump_folder *folder)
+{
+    kymo_close_fd(&folder->fd);
+    folder->fd = eventfd(0, EFD_CLOEXEC);
+}
+
 static struct kymo_error *publish(struct kymo_dump_folder *folder)
 {
     if (fsync(folder->fd) < 0 || renameat(folder->dir, PARTIAL, folder->dir, folder->name) < 0)
         return kymo_error_from_errno(errno, "cannot write a dump in %s", folder->path);
     folder->bytes = (uint64_t)lseek(folder->fd, 0, SEEK_CUR);
+    kymo_close_fd(&folder->fd); /* listing the folder needs a descriptor too */
     enforce_limit(folder);
     fsync(folder->dir);
     return NULL;
@@ -165,7 +173,7 @@ static struct kymo_error *close_dump(struct kymo_destination *destination, bool 
     struct kymo_error *err = complete ? publish(folder) : NULL;
     if (err || !complete)
         unlinkat(folder->dir, PARTIAL, 0);
-    kymo_close_fd(&folder->fd);
+    hold_spare(folder);
     return err;
 }
 
@@ -232,6 +240,7 @@ static struct kymo_error *open_dump(struct kymo_destination *destination, int *f
     if (err)
         return err;
     unlinkat(folder->dir, PARTIAL, 0);
+    kymo_close_fd(&folder->fd);
     folder->fd =
         openat(folder->dir, PARTIAL, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
     if (folder->fd < 0 || !kymo_fd_write_all(folder->fd, stamp, sizeof(stamp) - 1)) {
@@ -260,12 +269,14 @@ struct kymo_error *kymo_dump_folder_init(struct kymo_dump_folder *folder, const 
     if (!realpath(path, folder->path))
         return kymo_error_from_errno(errno, "cannot save dumps in %s", path);
     unlinkat(folder->dir, PARTIAL, 0); /* left by a recorder that was killed */
+    hold_spare(folder);
     return NULL;
 }
 
 void kymo_dump_folder_deinit(struct kymo_dump_folder *folder)
 {
     kymo_close_fd(&folder->dir);
+    kymo_close_fd(&folder->fd);
 }
 
 void kymo_dump_folder_name(struct kymo_dump_folder *folder, uint64_t time_ns, const char *triggers,

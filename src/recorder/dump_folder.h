@@ -20,7 +20,8 @@ struct kymo_dump_folder {
     /* Private. */
     const struct kymo_user *owner;
     uint64_t limit_bytes;
-    int dir, fd;
+    int dir;
+    int fd; /* between dumps a spare, so that one can be written when descriptors run out */
 };
 
 /* Creates the folder if need be, and locks it. Deinit even after a failure. */

@@ -1,5 +1,6 @@
 #include <dirent.h>
 #include <ftw.h>
+#include <sys/resource.h>
 
 #include "base/file.h"
 #include "recorder/dump_folder.h"
@@ -107,6 +108,22 @@ TEST(files_that_only_look_like_dumps_stay)
     assert_holds("mine app app app app notes ");
 }
 
+TEST(dumps_are_saved_and_removed_with_no_descriptor_left)
+{
+    struct rlimit limit;
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &limit), 0);
+    int first_free = dup(folder.dir);
+    close(first_free);
+    assert_int_equal(
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){ (rlim_t)first_free, limit.rlim_max }), 0);
+    for (int i = 0; i < 6; i++) {
+        assert_int_equal(dup(folder.dir), -1);
+        save("app", 0, true);
+    }
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    assert_holds("app app app app ");
+}
+
 TEST(one_recorder_to_a_folder)
 {
     struct kymo_dump_folder second;
@@ -123,6 +140,7 @@ int main(void)
         IN_FOLDER(the_newest_of_each_trigger_goes_last),
         IN_FOLDER(a_user_pushes_out_only_their_own),
         IN_FOLDER(files_that_only_look_like_dumps_stay),
+        IN_FOLDER(dumps_are_saved_and_removed_with_no_descriptor_left),
         IN_FOLDER(one_recorder_to_a_folder),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
