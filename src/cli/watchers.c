@@ -34,10 +34,17 @@ static int connect_to(const char *name, time_t seconds)
     return kymo_take_fd(&fd);
 }
 
-static bool is_chosen(struct json_object *status)
+/* A status holds the folder's absolute path, as valid UTF-8. The folder may be gone. */
+static bool saves_in_dir(struct json_object *status)
 {
     char folder[PATH_MAX];
-    if (dir && (!realpath(dir, folder) || strcmp(folder, kymo_json_text(status, "dir")) != 0))
+    KYMO_AUTO_JSON struct json_object *wanted = kymo_json_string(realpath(dir, folder) ?: dir);
+    return wanted && json_object_equal(wanted, json_object_object_get(status, "dir"));
+}
+
+static bool is_chosen(struct json_object *status)
+{
+    if (dir && !saves_in_dir(status))
         return false;
     return !pid || kymo_json_uint(status, "pid") == pid ||
            kymo_json_uint(status, "target_pid") == pid;

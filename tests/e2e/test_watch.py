@@ -190,6 +190,17 @@ def test_a_caller_waits_quietly_while_descriptors_are_used_up():
     assert watch.status()["dumps"] == 0 and "accept" not in watch.process.stderr
 
 
+def test_snap_prints_a_path_that_opens_whatever_its_bytes():
+    folder = b"caf\xe9\tdumps"
+    recorder = start(program("kymo"), "watch", "--dir", folder, "--after=0", "--memory=1M",
+                     "--sources=spans", "sleep", "600")
+    recorder.wait_for("keeping the last")
+    with open("printed", "wb") as printed:
+        kymo("snap", "--dir", folder, stdout=printed)
+    dump, = os.listdir(folder)
+    assert Path("printed").read_bytes() == os.path.realpath(folder + b"/" + dump) + b"\n"
+
+
 def test_snap_and_status():
     watch = Watch("--keep=1s")
     watch.order("sleep=1100", "spans=100")

@@ -28,9 +28,13 @@ static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
     kymo_json_set_text(request, "request", "snap");
     kymo_json_set_text(request, "reason", kymo_buffer_text(&reason));
     err = kymo_watcher_ask(watchers.items, request, &reply);
-    if (!err)
+    if (err)
+        return err;
+    if (isatty(STDOUT_FILENO))
         kymo_print_line("%s", kymo_json_text(reply, "path"));
-    return err;
+    else
+        puts(kymo_json_text(reply, "path"));
+    return NULL;
 }
 
 const struct kymo_command kymo_command_snap = {
