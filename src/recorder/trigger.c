@@ -86,6 +86,9 @@ static struct kymo_error *parse_value(const char *value, struct kymo_rule *rule)
 
 struct kymo_error *kymo_rules_add(struct kymo_rules *rules, const char *text)
 {
+    KYMO_ARRAY_FOREACH(rule, rules)
+        if (strcmp(rule->text, text) == 0)
+            return NULL;
     if (rules->count == RULES_MAX)
         return kymo_error_format(KYMO_ERROR_LIMIT, "use fewer than %d triggers", RULES_MAX);
     const char *equals = strchrnul(text, '=');

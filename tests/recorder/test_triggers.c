@@ -29,6 +29,8 @@ TEST(rules_parse)
         assert_int_equal(rule->duration_ns, rows[i].duration_ns);
         assert_true(rule->percent == rows[i].percent);
     }
+    assert_ok(kymo_rules_add(&rules, "oom"));
+    assert_int_equal(rules.count, KYMO_COUNT(rows));
     assert_ptr_equal(kymo_rules_find(&rules, KYMO_RULE_OOM), &rules.items[3]);
     assert_null(kymo_rules_find(&rules, KYMO_RULE_APP));
     kymo_rules_deinit(&rules);
