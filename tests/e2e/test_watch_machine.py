@@ -1,5 +1,7 @@
 """The flight recorder with no target, in the guest: other users' programs, and real OOM kills."""
 
+import re
+
 import pytest
 
 from harness import ROOT, Trace, need_program
@@ -61,7 +63,11 @@ export XDG_RUNTIME_DIR=/run/manager XDG_CONFIG_HOME=/run/config
 export SYSTEMD_GENERATOR_PATH=/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/none
 mkdir -p $XDG_RUNTIME_DIR /run/systemd/{{system,unit-root}} /run/config/systemd/user /run/bin
 cp "$(command -v kymo)" "$(command -v flight-puppet)" /run/bin
-sed -e 's|^ExecStart=|&/run/bin/|' -e '/^.Unit/a DefaultDependencies=no' \\
+printf '#!/bin/sh\\necho scores $(cat /proc/$PPID/oom_score_adj /proc/$$/oom_score_adj) >&2\\n' \\
+    >/run/bin/hook
+chmod +x /run/bin/hook
+sed -e 's|KYMO_OPTIONS=--|&on-dump /run/bin/hook --|' \\
+    -e 's|^ExecStart=|&/run/bin/|' -e '/^.Unit/a DefaultDependencies=no' \\
     -e '/^.Service/a StandardError=append:/run/service.log' \\
     {ROOT}/packaging/kymo.service >/run/config/systemd/user/kymo.service
 mkdir -p /dev/pts /dev/shm && mount -t devpts none /dev/pts
@@ -74,6 +80,7 @@ await 'keeping the last'
 setpriv --reuid 1001 --regid 1001 --clear-groups /run/bin/flight-puppet await spans=5 burn=500 \\
     sleep=300 crash || true
 await 'saved.*crash'
+await ^scores
 kill $manager
 wait $manager
 cp /run/config/kymo/*crash*.pftrace service.pftrace
@@ -132,6 +139,7 @@ def test_the_oom_killer_spares_the_recorder_but_not_its_command_or_hook(ran):
 def test_the_hardened_service_records_everything(guest, ran):
     log = ran["service"].expect(0).stdout
     assert "left out" not in log and "on memory, oom, crash, app" in log
+    assert re.search(r"^scores -900 \d+$", log, re.M)
     trace = Trace(guest.folder / "service.pftrace").assert_healthy()
     assert count(trace) == 5
     assert "burn_ms" in trace.column("select name from stack_profile_frame")
