@@ -49,6 +49,18 @@ until grep -q 'saved.*oom' $name.log; do sleep 0.1; done
 stop
 """
 
+MEMORY_THEN_OOM = WATCH + """
+echo +memory >/sys/fs/cgroup/cgroup.subtree_control
+mkdir /sys/fs/cgroup/both
+echo 16M >/sys/fs/cgroup/both/memory.max
+watch both --sources procs,spans --on memory=0 --on oom
+echo 1 >/proc/sys/vm/compact_memory
+await_dumps both 1
+(echo $BASHPID >/sys/fs/cgroup/both/cgroup.procs; exec /run/puppet await leak=200) || true
+await_dumps both 2
+stop
+"""
+
 SHIELD = """
 printf '#!/bin/sh\\ncat /proc/self/oom_score_adj\\n' >/run/hook
 chmod +x /run/hook
@@ -95,6 +107,7 @@ def ran(guest):
         "users": USERS,
         "fast": "name=fast rate=0" + OOM,
         "slow": "name=slow rate=100" + OOM,
+        "both": MEMORY_THEN_OOM,
         "shield": SHIELD,
         "service": SERVICE,
     }, timeout=600)
@@ -130,6 +143,13 @@ def test_a_process_that_allocates_until_killed_leaves_its_last_span(guest, ran, 
     assert last.number - int(last_printed) in (0, 1)
     assert (last.dur, last.tid) == (-1, kill["pid"])
     assert count(trace, "allocate") == last.number
+
+
+def test_the_cooldown_of_a_memory_dump_spares_the_oom_dump(guest, ran):
+    ran["both"].expect(0)
+    first, second = sorted((guest.folder / "both").glob("*.pftrace"))
+    assert [path.stem.split("Z-")[1] for path in (first, second)] == ["memory", "oom"]
+    assert count(Trace(second).assert_healthy(), "allocate") > 0
 
 
 def test_the_oom_killer_spares_the_recorder_but_not_its_command_or_hook(ran):
