@@ -1,5 +1,6 @@
 #include "cli/trace_file.h"
 
+#include <dirent.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
@@ -7,6 +8,7 @@
 #include "base/file.h"
 
 #define EXTENSION ".pftrace"
+#define PART_DIGITS 4
 #define OPEN_FLAGS (O_WRONLY | O_CLOEXEC | O_NOCTTY)
 
 /* Whether a file starts as a trace does: with a packet that another, or the end, follows. */
@@ -51,22 +53,65 @@ static struct kymo_error *open_existing(const char *name, int *out)
     return NULL;
 }
 
+static const char *extension_of(const char *path)
+{
+    const char *dot = strrchr(basename(path), '.');
+    return dot ? dot : path + strlen(path);
+}
+
 /* Sets `name` from the path, the copy's number (from 1) and the part's. */
 static bool choose_name(struct kymo_trace_file *file)
 {
-    const char *dot = strrchr(basename(file->path), '.');
-    int stem = (int)(dot ? (size_t)(dot - file->path) : strlen(file->path));
-
+    const char *extension = extension_of(file->path);
     struct kymo_buffer name = { 0 };
-    kymo_buffer_printf(&name, "%.*s", stem, file->path);
+    kymo_buffer_printf(&name, "%.*s", (int)(extension - file->path), file->path);
     if (file->copy > 1)
         kymo_buffer_printf(&name, "-%u", file->copy);
     if (file->part)
-        kymo_buffer_printf(&name, ".%04u", file->part);
-    kymo_buffer_printf(&name, "%s%c", file->path + stem, 0);
+        kymo_buffer_printf(&name, ".%0*u", PART_DIGITS, file->part);
+    kymo_buffer_printf(&name, "%s%c", extension, 0);
     free(file->name);
     file->name = (char *)name.data;
     return !name.failed;
+}
+
+/* Whether `name` is a later part of the same series as the current name, which is a first part's.
+ */
+static bool is_later_part(const struct kymo_trace_file *file, const char *name)
+{
+    const char *first = basename(file->name), *extension = extension_of(file->path);
+    size_t stem = strlen(first) - strlen(extension) - PART_DIGITS;
+    if (strncmp(name, first, stem) != 0)
+        return false;
+    size_t digits = strspn(name + stem, "0123456789");
+    return digits >= PART_DIGITS && strcmp(name + stem + digits, extension) == 0 &&
+           strcmp(name, first) != 0;
+}
+
+static void remove_trace(int dir, const char *name)
+{
+    struct stat status;
+    if (fstatat(dir, name, &status, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISREG(status.st_mode))
+        return;
+    KYMO_AUTO_CLOSE int fd = openat(dir, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (holds_trace(fd, (uint64_t)status.st_size))
+        unlinkat(dir, name, 0);
+}
+
+/* Whether an earlier recording left later parts under the name, which would mix with the new. */
+static bool find_later_parts(const struct kymo_trace_file *file, bool remove_them)
+{
+    KYMO_AUTO_FREE struct dirent **entries = NULL;
+    int count = scandirat(file->dir, ".", &entries, NULL, NULL);
+    bool found = false;
+    for (int i = 0; i < count; i++) {
+        bool is_part = is_later_part(file, entries[i]->d_name);
+        if (is_part && remove_them)
+            remove_trace(file->dir, entries[i]->d_name);
+        found |= is_part;
+        free(entries[i]);
+    }
+    return found;
 }
 
 static struct kymo_error *open_next(struct kymo_trace_file *file)
@@ -74,6 +119,8 @@ static struct kymo_error *open_next(struct kymo_trace_file *file)
     for (;; file->copy++) {
         if (!choose_name(file))
             return kymo_error_no_memory();
+        if (file->part == 1 && !file->named && find_later_parts(file, false))
+            continue;
         file->fd = openat(file->dir, basename(file->name), OPEN_FLAGS | O_CREAT | O_EXCL,
                           S_IRUSR | S_IWUSR);
         file->created = file->fd >= 0;
@@ -98,6 +145,8 @@ static struct kymo_error *open_part(struct kymo_destination *destination, int *f
             return err;
     }
     file->created = false;
+    if (file->part == 1 && file->named)
+        find_later_parts(file, true);
 
     struct stat status;
     if (fstat(file->fd, &status) == 0 && S_ISREG(status.st_mode)) {

@@ -241,6 +241,21 @@ def test_a_terminal_shows_a_status_line_and_ctrl_c_works():
     os.close(terminal)
 
 
+def test_parts_do_not_mix_with_those_of_an_earlier_recording():
+    rotating = ("record", *SPANS, "--rotate=1h")
+    kymo("record", *SPANS, "-o", "kept.pftrace", "true")
+    for name in ("trace.0007.pftrace", "old.0002.pftrace", "old.2.pftrace", "old.0003.copy"):
+        os.link("kept.pftrace", name)
+    Path("old.0004.pftrace").write_text("notes")
+    assert "in trace-2.0001.pftrace" in kymo(*rotating, "true").stderr
+    kymo(*rotating, "-o", "old.pftrace", "./missing", status=127)
+    assert Path("old.0002.pftrace").exists()
+    kymo(*rotating, "-o", "old.pftrace", "true")
+    assert sorted(os.listdir()) == [
+        "kept.pftrace", "old.0001.pftrace", "old.0003.copy", "old.0004.pftrace", "old.2.pftrace",
+        "trace-2.0001.pftrace", "trace.0007.pftrace"]
+
+
 @pytest.mark.concurrent
 @pytest.mark.parametrize("limit", ["300ms", "256K"])
 def test_parts_stand_alone_and_add_up(limit):
