@@ -45,7 +45,7 @@ struct kymo_trigger {
     uint64_t repeats;   /* further hits that the source folded into this one */
 };
 
-/* Parses the argument of --on, which stays borrowed, and appends the rule. */
+/* Parses the argument of --on, which stays borrowed, and appends the rule if it is new. */
 struct kymo_error *kymo_rules_add(struct kymo_rules *rules, const char *text);
 void kymo_rules_deinit(struct kymo_rules *rules);
 
