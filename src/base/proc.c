@@ -154,6 +154,15 @@ bool kymo_task_status_read(pid_t tid, struct kymo_task_status *out)
            kymo_task_status_parse(text, out);
 }
 
+pid_t kymo_proc_newest_pid(void)
+{
+    char text[128];
+    KYMO_AUTO_CLOSE int fd = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+    read_text(fd, text, sizeof(text));
+    const char *last = strrchr(text, ' ');
+    return last ? (pid_t)strtol(last, NULL, 10) : 0;
+}
+
 bool kymo_proc_list(pid_t pid, struct kymo_pids *out)
 {
     out->count = 0;

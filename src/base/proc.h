@@ -57,6 +57,9 @@ bool kymo_task_stat_read(pid_t pid, pid_t tid, struct kymo_task_stat *out);
 bool kymo_task_status_parse(const char *text, struct kymo_task_status *out);
 bool kymo_task_status_read(pid_t tid, struct kymo_task_status *out);
 
+/* The id that the kernel gave out last, or 0. Listing /proc costs far more. */
+pid_t kymo_proc_newest_pid(void);
+
 struct kymo_pids {
     pid_t *items;
     size_t count, capacity;

@@ -2,7 +2,6 @@
 
 #include <signal.h>
 
-#include "base/file.h"
 #include "base/units.h"
 #include "recorder/recorder.h"
 
@@ -91,20 +90,11 @@ static void add_task(struct kymo_thread *thread, void *context)
         kymo_lives_follow(poller->lives, thread->pid, now_ns, 0);
 }
 
-/* The id that the kernel gave out last, or 0. */
-static pid_t newest_id(void)
-{
-    KYMO_AUTO_BUFFER struct kymo_buffer text = { 0 };
-    kymo_error_destroy(kymo_file_read(AT_FDCWD, "/proc/loadavg", KYMO_KIB, &text));
-    const char *last = strrchr(kymo_buffer_text(&text), ' ');
-    return last ? (pid_t)strtol(last, NULL, 10) : 0;
-}
-
 static void find_new_tasks(struct kymo_poller *poller, uint64_t now_ns)
 {
     struct kymo_recorder *recorder = poller->lives->source->recorder;
     /* An id is given out before its task shows in /proc, so each is tried at two polls. */
-    pid_t from = poller->last_ids[0], to = newest_id();
+    pid_t from = poller->last_ids[0], to = kymo_proc_newest_pid();
     poller->last_ids[0] = poller->last_ids[1] ? poller->last_ids[1] : to;
     poller->last_ids[1] = to;
     if (!from || to < from || to - from > FEW_IDS || now_ns > poller->scanned_ns + RESCAN_NS) {

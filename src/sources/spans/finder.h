@@ -37,9 +37,6 @@ int kymo_socket_bind(enum kymo_socket which, uint32_t number);
 
 /* In procfs.c, for finder.c: */
 
-/* The id that the kernel gave out last, or 0. Listing /proc costs far more. */
-pid_t kymo_proc_newest_pid(void);
-
 /* Calls `visit` with a borrowed descriptor for each memfd of libkymo. */
 void kymo_proc_each_memfd(pid_t pid, const struct kymo_finder_client *client,
                           void (*visit)(void *context, int fd), void *context);

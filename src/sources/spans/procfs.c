@@ -4,18 +4,11 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-#include "base/file.h"
+#include "base/macros.h"
 #include "base/proc.h"
 #include "sources/spans/finder.h"
 
 static const char memfd_path[] = "/memfd:" KYMO_MEMFD_NAME " (deleted)";
-
-pid_t kymo_proc_newest_pid(void)
-{
-    KYMO_AUTO_BUFFER struct kymo_buffer text = { 0 };
-    kymo_error_destroy(kymo_file_read(AT_FDCWD, "/proc/sys/kernel/ns_last_pid", 32, &text));
-    return (pid_t)strtol(kymo_buffer_text(&text), NULL, 10);
-}
 
 /* The name is checked first, as even a stat of another file could hang on its file system. */
 static int open_if_memfd(int dir, const char *name, ino_t inode)
