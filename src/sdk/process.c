@@ -59,41 +59,50 @@ static void shut_down(void)
     close_memfd();
 }
 
+/* False unless a recorder that this process trusts is at the other end. */
+static bool say_hello(int peer, uint64_t token, int fd)
+{
+    struct ucred owner;
+    socklen_t size = sizeof(owner);
+    if (getsockopt(peer, SOL_SOCKET, SO_PEERCRED, &owner, &size) ||
+        (owner.uid != 0 && owner.uid != geteuid()))
+        return false;
+
+    struct kymo_hello hello = { KYMO_PROTOCOL_VERSION, token };
+    _Alignas(struct cmsghdr) char rights[CMSG_SPACE(sizeof(fd))] = { 0 };
+    struct msghdr message = { .msg_iov = &(struct iovec){ &hello, sizeof(hello) },
+                              .msg_iovlen = 1,
+                              .msg_control = rights,
+                              .msg_controllen = sizeof(rights) };
+    struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+    header->cmsg_len = CMSG_LEN(sizeof(fd));
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    memcpy(CMSG_DATA(header), &fd, sizeof(fd));
+    /* The door of a recorder that is gone fails in the first way once, then in the second. */
+    return sendmsg(peer, &message, MSG_NOSIGNAL | MSG_DONTWAIT) >= 0 ||
+           (errno != ECONNREFUSED && errno != ENOTCONN);
+}
+
 /* False if no recorder that this process trusts is listening there. */
 static bool announce(enum kymo_socket which, uint32_t number, uint64_t token, int fd)
 {
     int peer = kymo_socket_connect(which, number);
     if (peer < 0)
         return errno == EAGAIN; /* it is there but behind, and will look in /proc */
-
-    struct ucred owner;
-    socklen_t size = sizeof(owner);
-    bool trusted = getsockopt(peer, SOL_SOCKET, SO_PEERCRED, &owner, &size) == 0 &&
-                   (owner.uid == 0 || owner.uid == geteuid());
-    if (trusted) {
-        struct kymo_hello hello = { KYMO_PROTOCOL_VERSION, token };
-        _Alignas(struct cmsghdr) char rights[CMSG_SPACE(sizeof(fd))] = { 0 };
-        struct msghdr message = { .msg_iov = &(struct iovec){ &hello, sizeof(hello) },
-                                  .msg_iovlen = 1,
-                                  .msg_control = rights,
-                                  .msg_controllen = sizeof(rights) };
-        struct cmsghdr *header = CMSG_FIRSTHDR(&message);
-        header->cmsg_len = CMSG_LEN(sizeof(fd));
-        header->cmsg_level = SOL_SOCKET;
-        header->cmsg_type = SCM_RIGHTS;
-        memcpy(CMSG_DATA(header), &fd, sizeof(fd));
-        sendmsg(peer, &message, MSG_NOSIGNAL);
-    }
+    bool is_heard = say_hello(peer, token, fd);
     close(peer);
-    return trusted;
+    return is_heard;
 }
 
 /* Joins the recording that `control` names, or else tells a machine-wide recorder. */
 static void join(struct kymo_control *control, int fd)
 {
     uint32_t recording = control->launched;
-    if (recording &&
-        announce(KYMO_SOCKET_RECORDING, control->settings.recorder, control->settings.token, fd))
+    uint32_t recorder = control->settings.recorder;
+    uint64_t token = control->settings.token;
+    if (recording && (announce(KYMO_SOCKET_RECORDING, recorder, token, fd) ||
+                      (kymo_door_recorder() == recorder && say_hello(KYMO_DOOR_FD, token, fd))))
         return;
     /* A recorder may have attached meanwhile, so take back only our own value. */
     atomic_compare_exchange_strong(&control->recording, &recording, 0);
@@ -101,9 +110,17 @@ static void join(struct kymo_control *control, int fd)
         announce(KYMO_SOCKET_MACHINE, geteuid(), 0, fd);
 }
 
-static void read_environment(struct kymo_control *control)
+/* Takes up what a launcher left in the environment, or failing that at its door. */
+static void read_invitation(struct kymo_control *control)
 {
-    char *at = secure_getenv(KYMO_ENVIRONMENT_NAME);
+    /* Both come from whoever started a setuid program. */
+    if (getauxval(AT_SECURE))
+        return;
+    char text[KYMO_INVITATION_SIZE] = "";
+    char *at = getenv(KYMO_ENVIRONMENT_NAME);
+    if (!at && kymo_door_recorder() &&
+        recv(KYMO_DOOR_FD, text, sizeof(text) - 1, MSG_PEEK | MSG_DONTWAIT) > 0)
+        at = text;
     uint64_t numbers[4];
     for (size_t i = 0; i < 4; i++) {
         numbers[i] = at ? strtoull(at, &at, 16) : 0;
@@ -164,7 +181,7 @@ static bool share(int fd)
     struct kymo_control control = { .version = KYMO_PROTOCOL_VERSION, .pid = getpid() };
     bool is_child = kymo_sdk.control;
     if (!is_child)
-        read_environment(&control);
+        read_invitation(&control);
     if (!(is_child ? inherit(&control, fd) : reserve_memory()) ||
         !kymo_lock_take(fd, KYMO_LOCK_PRODUCER) ||
         pwrite(fd, &control, sizeof(control), 0) != sizeof(control) ||

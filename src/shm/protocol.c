@@ -63,7 +63,8 @@ bool kymo_categories_select(const char list[KYMO_CATEGORIES_SIZE], const char *c
 
 socklen_t kymo_socket_address(enum kymo_socket which, uint32_t number, struct sockaddr_un *out)
 {
-    static const char names[][16] = { "kymo-recording-", "kymo-machine-", "kymo-bell-" };
+    static const char names[][16] = { "kymo-recording-", "kymo-machine-", "kymo-bell-",
+                                      "kymo-door-" };
     *out = (struct sockaddr_un){ .sun_family = AF_UNIX };
     /* No snprintf: this runs after a fork and in signal handlers. */
     char *at = mempcpy(out->sun_path + 1, names[which], strlen(names[which]));
@@ -87,11 +88,26 @@ int kymo_socket_connect(enum kymo_socket which, uint32_t number)
     return fd;
 }
 
-void kymo_socket_ring(uint32_t recorder)
+uint32_t kymo_door_recorder(void)
+{
+    struct sockaddr_un found = { 0 }, wanted;
+    socklen_t size = sizeof(found) - 1;
+    if (getsockname(KYMO_DOOR_FD, (struct sockaddr *)&found, &size) ||
+        size != kymo_socket_address(KYMO_SOCKET_DOOR, 0, &wanted))
+        return 0;
+    uint32_t recorder = (uint32_t)strtoul((char *)&found + size - 8, NULL, 16);
+    kymo_socket_address(KYMO_SOCKET_DOOR, recorder, &wanted);
+    return memcmp(&found, &wanted, size) == 0 ? recorder : 0;
+}
+
+bool kymo_socket_ring(uint32_t recorder)
 {
     int fd = kymo_socket_connect(KYMO_SOCKET_BELL, recorder);
     if (fd >= 0) {
         send(fd, "", 1, MSG_NOSIGNAL);
         close(fd);
+        return true;
     }
+    return recorder && kymo_door_recorder() == recorder &&
+           (send(KYMO_DOOR_FD, "", 1, MSG_NOSIGNAL | MSG_DONTWAIT) > 0 || errno == EAGAIN);
 }

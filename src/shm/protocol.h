@@ -31,6 +31,7 @@ enum {
     KYMO_SHM_PAGES = 1024,
     KYMO_SHM_SIZE = KYMO_PAGES_OFFSET + KYMO_SHM_PAGES * KYMO_SHM_PAGE_SIZE,
     KYMO_CATEGORIES_SIZE = 1024,
+    KYMO_INVITATION_SIZE = 64 + KYMO_CATEGORIES_SIZE, /* for the value of that variable */
 };
 
 enum kymo_lock {
@@ -166,7 +167,19 @@ enum kymo_socket {
     KYMO_SOCKET_RECORDING, /* SOCK_SEQPACKET, numbered by recorder */
     KYMO_SOCKET_MACHINE,   /* SOCK_SEQPACKET, numbered by the user of a machine-wide recorder */
     KYMO_SOCKET_BELL,      /* SOCK_DGRAM, numbered by recorder: any datagram asks for a drain */
+    KYMO_SOCKET_DOOR,      /* SOCK_DGRAM, numbered by recorder: the end of a pair, see below */
 };
+
+/*
+ * A launcher leaves its command a door: this descriptor, which still leads to it when a program has
+ * no environment, or is in a network namespace that has other abstract names. One datagram waits
+ * there, to be peeked at: the value of KYMO_RECORDING. A hello may be sent through it, and any
+ * other datagram rings the bell.
+ */
+#define KYMO_DOOR_FD 1023
+
+/* The recorder that the door leads to, or 0 if the descriptor is something else. */
+uint32_t kymo_door_recorder(void);
 
 struct kymo_hello {
     uint64_t version; /* first in every version */
@@ -178,4 +191,5 @@ socklen_t kymo_socket_address(enum kymo_socket which, uint32_t number, struct so
 /* A connected descriptor that does not block, or -1 with errno set. */
 int kymo_socket_connect(enum kymo_socket which, uint32_t number);
 
-void kymo_socket_ring(uint32_t recorder);
+/* False if the recorder is out of reach, or gone. */
+bool kymo_socket_ring(uint32_t recorder);

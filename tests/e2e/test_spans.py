@@ -228,11 +228,37 @@ def test_attach_after_a_killed_recorder_and_beside_a_live_one():
         (0, 1001)]
 
 
-def test_a_program_without_the_environment_is_found():
-    puppet = Puppet(program("kymo"), "record", "-o", "t", "--sources", "spans", "--", "env", "-u",
-                    "KYMO_RECORDING")
+@pytest.mark.parametrize("wrapper", ["env -i", "unshare -n", "env -i unshare -npfm --mount-proc"])
+def test_a_program_without_our_environment_or_network_is_whole(wrapper):
+    if "unshare" in wrapper:
+        need_root()
+    trace = spans("sh", "-c", f'{wrapper} "$0" brief; {wrapper} "$0" forks; {wrapper} "$0" api x',
+                  program("spans-static"), options=["--categories=-db,-net.*"])
+    assert dict(trace.rows("select name, count(*) as n from slice group by name")) == {
+        "constructor": 3, "atexit": 1, "parent": 1, "child": 10, "step": 100021, "api": 1, "ask": 1,
+        "reply": 1, "request": 1}
+    assert "missing" not in trace.result.stderr
+
+
+def test_a_program_that_cannot_announce_itself_is_found_with_a_note():
+    puppet = Puppet(program("kymo"), "record", "-o", "t", "--sources", "spans", "--", "bash", "-c",
+                    'exec env -u KYMO_RECORDING "$@" 1023>&-', "-")
     puppet.do("await on", "steps 10")
-    assert puppet.finish().summary["spans"] == (20, 0)
+    result = puppet.finish()
+    assert result.summary["spans"] == (20, 0) and "the first spans of" in result.stderr
+
+
+def test_the_innermost_recorder_gets_a_program_without_the_environment():
+    outer = spans(program("kymo"), "record", "-o", "inner", "--sources", "spans", "--", "env", "-i",
+                  program("spans-static"), "brief")
+    assert counts(outer) == {}
+    assert counts(Trace("inner")) == {"constructor": 1, "step": 1, "atexit": 1}
+
+
+def test_a_users_descriptor_is_not_replaced_by_the_door():
+    run("bash", "-c", '"$0" record --sources spans -- bash -c "echo kept >&1023" 1023>file',
+        program("kymo"))
+    assert Path("file").read_text() == "kept\n"
 
 
 def watch(*options, command=()):
@@ -287,9 +313,10 @@ def test_whole_machine(guest):
         play other setpriv --reuid=65534
         play apart unshare -n
         play launched kymo record -o own.pftrace --sources spans --
-        # Without its environment, the command falls to the machine's recorder at first.
+        # Without its environment and door, the command falls to the machine's recorder at first.
         printf 'await on category mine begin claimed end -' |
-            kymo record -o claim.pftrace --sources spans -- env -u KYMO_RECORDING /run/scenes puppet
+            kymo record -o claim.pftrace --sources spans -- \\
+                bash -c 'exec env -i /run/scenes puppet 1023>&-'
         kill -TERM $recorder
         wait $recorder
 

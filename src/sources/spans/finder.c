@@ -4,6 +4,7 @@
 #include <fcntl.h>
 
 #include "base/proc.h"
+#include "sources/spans/sockets.h"
 
 enum {
     /* A hello follows its connection at once, so few are ever awaited. */
@@ -11,7 +12,6 @@ enum {
     CALLS_PER_TURN = 256,
     /* A process is looked at again after 1, 2, 4... scans, as it may yet exec or load libkymo. */
     BACKOFF_MAX = 7,
-    RIGHTS_MAX = 4,
 };
 
 static const struct timeval hello_timeout = { .tv_sec = 10 };
@@ -44,7 +44,8 @@ struct kymo_finder {
     struct kymo_recorder *recorder;
     const struct kymo_terms *terms;
     struct kymo_finder_client client;
-    struct event *listeners[2];
+    struct event *listeners[2], *door;
+    int command_door; /* the other end, until the command has inherited it */
     LIST_HEAD(, caller) callers;
     KYMO_ARRAY(struct claim) claims;
     struct kymo_map looks; /* by pid */
@@ -52,18 +53,6 @@ struct kymo_finder {
     uint32_t scans, due_scan; /* the second is the earliest of any look */
     pid_t newest_pid;         /* at the last listing */
 };
-
-int kymo_socket_bind(enum kymo_socket which, uint32_t number)
-{
-    struct sockaddr_un address;
-    socklen_t size = kymo_socket_address(which, number, &address);
-    int type = which == KYMO_SOCKET_BELL ? SOCK_DGRAM : SOCK_SEQPACKET;
-    KYMO_AUTO_CLOSE int fd = socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (fd < 0 || bind(fd, (struct sockaddr *)&address, size) ||
-        (type == SOCK_SEQPACKET && listen(fd, SOMAXCONN)))
-        return -1;
-    return kymo_take_fd(&fd);
-}
 
 static void explain(struct kymo_finder *finder, const struct kymo_process *process,
                     enum kymo_attach result)
@@ -80,14 +69,26 @@ static void explain(struct kymo_finder *finder, const struct kymo_process *proce
                            result == KYMO_ATTACH_FAILED ? strerror(errno) : reasons[result]);
 }
 
+static void adopt(struct kymo_finder *finder, struct kymo_producer *producer, bool said_hello)
+{
+    /* What the first scan finds has missed nothing since the recording began. */
+    if (!said_hello && !producer->is_ours_from_birth && finder->scans > 1)
+        kymo_recorder_note(finder->recorder,
+                           "the first spans of %s (pid %d) are missing: it had no way to announce "
+                           "itself, and was found later",
+                           kymo_process_name(producer->process), producer->pid);
+    finder->client.adopt(finder->client.context, producer);
+}
+
 /* Consumes the producer. */
-static enum kymo_attach attach(struct kymo_finder *finder, struct kymo_producer *producer)
+static enum kymo_attach attach(struct kymo_finder *finder, struct kymo_producer *producer,
+                               bool said_hello)
 {
     enum kymo_attach result = finder->client.admits(finder->client.context, producer->user)
                                   ? kymo_producer_attach(producer, finder->terms)
                                   : KYMO_ATTACH_OVER_LIMIT;
     if (result == KYMO_ATTACH_DONE) {
-        finder->client.adopt(finder->client.context, producer);
+        adopt(finder, producer, said_hello);
         return result;
     }
     if (result != KYMO_ATTACH_TAKEN || !finder->terms->is_launcher ||
@@ -133,7 +134,7 @@ static void take_memfd(void *context, int fd)
         producer->user = visit->user;
         producer->process = kymo_process_ref(visit->process);
         size_t claims = finder->claims.count;
-        result = attach(finder, producer);
+        result = attach(finder, producer, visit->said_hello);
         if (finder->claims.count > claims)
             return;
     }
@@ -142,38 +143,19 @@ static void take_memfd(void *context, int fd)
     visit->look_again = visit->look_again || result == KYMO_ATTACH_TAKEN;
 }
 
-/* Keeps the first descriptor of a message, and closes any others. */
-static int take_rights(struct msghdr *message)
-{
-    int first = -1;
-    for (struct cmsghdr *part = CMSG_FIRSTHDR(message); part; part = CMSG_NXTHDR(message, part)) {
-        for (size_t at = 0; part->cmsg_type == SCM_RIGHTS && CMSG_LEN(at) < part->cmsg_len;
-             at += sizeof(int)) {
-            int fd;
-            memcpy(&fd, CMSG_DATA(part) + at, sizeof(fd));
-            if (first < 0)
-                first = fd;
-            else
-                close(fd);
-        }
-    }
-    return first;
-}
-
-/* False if the hello has yet to come. */
+/* False if the hello has yet to come. At the door there is no peer, and each message has its own.
+ */
 static bool hear(struct kymo_finder *finder, int connection, const struct ucred *peer)
 {
-    struct kymo_hello hello = { 0 };
-    _Alignas(struct cmsghdr) char rights[CMSG_SPACE(RIGHTS_MAX * sizeof(int))];
-    struct msghdr message = { .msg_iov = &(struct iovec){ &hello, sizeof(hello) },
-                              .msg_iovlen = 1,
-                              .msg_control = rights,
-                              .msg_controllen = sizeof(rights) };
-    if (recvmsg(connection, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT) < 0)
+    struct kymo_call call;
+    if (!kymo_call_receive(connection, &call))
         return errno != EAGAIN;
-    KYMO_AUTO_CLOSE int fd = take_rights(&message);
+    KYMO_AUTO_CLOSE int fd = call.fd;
     const struct kymo_terms *terms = finder->terms;
-    bool belongs = terms->is_machine_wide || hello.token == terms->settings.token;
+    if (!peer && fd < 0)
+        kymo_socket_ring(terms->settings.recorder);
+    peer = peer ? peer : &call.sender;
+    bool belongs = terms->is_machine_wide || call.hello.token == terms->settings.token;
     /* The pid is 0 for a process outside our pid namespace. */
     if (fd < 0 || !belongs || !peer->pid || !kymo_pages_file_size(fd))
         return true;
@@ -243,8 +225,20 @@ static void on_call(evutil_socket_t fd, KYMO_UNUSED short what, void *context)
     answer(finder, finder->listeners[fd != event_get_fd(finder->listeners[0])], CALLS_PER_TURN);
 }
 
+static void answer_door(struct kymo_finder *finder, int limit)
+{
+    while (finder->door && limit && hear(finder, event_get_fd(finder->door), NULL))
+        limit--;
+}
+
+static void on_door(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, void *finder)
+{
+    answer_door(finder, CALLS_PER_TURN);
+}
+
 void kymo_finder_listen(struct kymo_finder *finder)
 {
+    answer_door(finder, SOMAXCONN);
     for (size_t i = 0; i < KYMO_COUNT(finder->listeners); i++)
         answer(finder, finder->listeners[i], SOMAXCONN + 1);
     for (struct caller *caller = LIST_FIRST(&finder->callers), *next; caller; caller = next) {
@@ -260,7 +254,7 @@ static void press_claims(struct kymo_finder *finder)
     KYMO_ARRAY_FOREACH(claim, &finder->claims) {
         struct kymo_producer *producer = claim->producer;
         if (kymo_producer_attach(producer, finder->terms) == KYMO_ATTACH_DONE) {
-            finder->client.adopt(finder->client.context, producer);
+            adopt(finder, producer, false);
         } else if (finder->scans < claim->until_scan) {
             finder->claims.items[kept++] = *claim;
         } else {
@@ -294,6 +288,7 @@ void kymo_finder_scan(struct kymo_finder *finder)
     for (size_t i = 0; i < KYMO_COUNT(finder->listeners); i++)
         if (finder->listeners[i])
             event_add(finder->listeners[i], NULL);
+    kymo_close_fd(&finder->command_door);
     finder->scans++;
     press_claims(finder);
     pid_t newest_pid = kymo_proc_newest_pid();
@@ -322,12 +317,13 @@ void kymo_finder_scan(struct kymo_finder *finder)
     kymo_map_remove_if(&finder->looks, is_gone, finder);
 }
 
-static struct event *listen_on(struct kymo_finder *finder, enum kymo_socket which, uint32_t number)
+/* Consumes the descriptor, which may be -1. */
+static struct event *listen_on(struct kymo_finder *finder, int socket, event_callback_fn on_ready)
 {
-    KYMO_AUTO_CLOSE int fd = kymo_socket_bind(which, number);
+    KYMO_AUTO_CLOSE int fd = socket;
     struct event *event = fd < 0 ? NULL
                                  : event_new(kymo_recorder_loop(finder->recorder), fd,
-                                             EV_READ | EV_PERSIST, on_call, finder);
+                                             EV_READ | EV_PERSIST, on_ready, finder);
     if (event)
         kymo_take_fd(&fd);
     return event;
@@ -340,8 +336,11 @@ struct kymo_error *kymo_finder_create(struct kymo_recorder *recorder,
     struct kymo_finder *finder = malloc(sizeof(*finder));
     if (!finder)
         return kymo_error_no_memory();
-    *finder = (struct kymo_finder){ .recorder = recorder, .terms = terms, .client = client };
-    finder->listeners[0] = listen_on(finder, KYMO_SOCKET_RECORDING, terms->settings.recorder);
+    *finder = (struct kymo_finder){
+        .recorder = recorder, .terms = terms, .client = client, .command_door = -1
+    };
+    finder->listeners[0] = listen_on(
+        finder, kymo_socket_bind(KYMO_SOCKET_RECORDING, terms->settings.recorder), on_call);
     if (!finder->listeners[0]) {
         struct kymo_error *err = kymo_error_from_errno(errno, "cannot listen for programs");
         free(finder);
@@ -349,20 +348,36 @@ struct kymo_error *kymo_finder_create(struct kymo_recorder *recorder,
     }
     /* If another recorder has this name, scans still find what it leaves. */
     if (terms->is_machine_wide)
-        finder->listeners[1] = listen_on(finder, KYMO_SOCKET_MACHINE, geteuid());
+        finder->listeners[1] =
+            listen_on(finder, kymo_socket_bind(KYMO_SOCKET_MACHINE, geteuid()), on_call);
+    if (terms->is_launcher)
+        finder->door = listen_on(
+            finder,
+            kymo_door_open(terms->settings.recorder, terms->invitation, &finder->command_door),
+            on_door);
+    if (finder->door)
+        event_add(finder->door, NULL);
     *out = finder;
     return NULL;
+}
+
+static void stop_listening(struct event *event)
+{
+    if (!event)
+        return;
+    int fd = event_get_fd(event);
+    event_free(event);
+    close(fd);
 }
 
 void kymo_finder_destroy(struct kymo_finder *finder)
 {
     if (!finder)
         return;
-    for (size_t i = 0; i < KYMO_COUNT(finder->listeners) && finder->listeners[i]; i++) {
-        int fd = event_get_fd(finder->listeners[i]);
-        event_free(finder->listeners[i]);
-        close(fd);
-    }
+    for (size_t i = 0; i < KYMO_COUNT(finder->listeners); i++)
+        stop_listening(finder->listeners[i]);
+    stop_listening(finder->door);
+    kymo_close_fd(&finder->command_door);
     for (struct caller *caller = LIST_FIRST(&finder->callers), *next; caller; caller = next) {
         next = LIST_NEXT(caller, link);
         hang_up(caller);

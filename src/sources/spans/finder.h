@@ -20,7 +20,7 @@ struct kymo_finder_client {
     void *context;
 };
 
-/* Starts listening. The terms are borrowed. */
+/* Starts listening. The terms are borrowed. A launcher forks between this and the first scan. */
 struct kymo_error *kymo_finder_create(struct kymo_recorder *recorder,
                                       const struct kymo_terms *terms,
                                       struct kymo_finder_client client, struct kymo_finder **out);
@@ -31,9 +31,6 @@ void kymo_finder_listen(struct kymo_finder *finder);
 
 /* Looks at the processes that are new or due another look. */
 void kymo_finder_scan(struct kymo_finder *finder);
-
-/* A socket bound to one of libkymo's names, or -1 with errno set. */
-int kymo_socket_bind(enum kymo_socket which, uint32_t number);
 
 /* In procfs.c, for finder.c: */
 

@@ -16,6 +16,7 @@ struct kymo_terms {
     struct kymo_settings settings;
     bool is_launcher, is_machine_wide;
     dev_t memfd_device;
+    const char *invitation; /* a launcher's value of KYMO_RECORDING */
 };
 
 struct kymo_producer {

@@ -9,6 +9,7 @@
 #include "recorder/recorder.h"
 #include "sources/spans/finder.h"
 #include "sources/spans/reduce.h"
+#include "sources/spans/sockets.h"
 
 #define POLL_MIN_NS (2 * KYMO_MILLISECOND)
 #define POLL_TARGET_BYTES (512 * KYMO_KIB)
@@ -22,7 +23,7 @@ TAILQ_HEAD(producers, kymo_producer);
 struct spans {
     struct kymo_source source;
     struct kymo_terms terms;
-    char environment[sizeof(KYMO_ENVIRONMENT_NAME) + 64 + KYMO_CATEGORIES_SIZE];
+    char environment[sizeof(KYMO_ENVIRONMENT_NAME) + KYMO_INVITATION_SIZE];
     int bell, resume_alarm;
 
     /* The loop thread's. */
@@ -315,6 +316,10 @@ static struct kymo_error *set_up(struct spans *spans, const struct kymo_spans_op
     struct kymo_error *err = make_terms(target, options, &spans->terms);
     if (err)
         return err;
+    snprintf(spans->environment, sizeof(spans->environment), "%s=%x:%x:%" PRIx64 ":%x:%s",
+             KYMO_ENVIRONMENT_NAME, KYMO_PROTOCOL_VERSION, terms->settings.recorder,
+             terms->settings.token, terms->settings.tick_source, terms->settings.categories);
+    spans->terms.invitation = spans->environment + sizeof(KYMO_ENVIRONMENT_NAME);
     spans->drain.tick_source = terms->settings.tick_source;
     spans->drain.start_ns = kymo_clock_now();
     kymo_timeline_add(&spans->drain.timeline, kymo_clock_pair_read(spans->drain.tick_source));
@@ -327,9 +332,6 @@ static struct kymo_error *set_up(struct spans *spans, const struct kymo_spans_op
                              &spans->finder);
     if (err || !terms->is_launcher)
         return err;
-    snprintf(spans->environment, sizeof(spans->environment), "%s=%x:%x:%" PRIx64 ":%x:%s",
-             KYMO_ENVIRONMENT_NAME, KYMO_PROTOCOL_VERSION, terms->settings.recorder,
-             terms->settings.token, terms->settings.tick_source, terms->settings.categories);
     return KYMO_ARRAY_PUSH(&target->environment, spans->environment) ? NULL
                                                                      : kymo_error_no_memory();
 }
