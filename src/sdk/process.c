@@ -13,7 +13,7 @@
 
 /* The end of the private page before the shared memory. A child finds it zeroed. */
 struct fork_guard {
-    atomic_bool starting;
+    atomic_bool starting, checking;
     uint32_t epoch;
 };
 
@@ -40,11 +40,16 @@ static void set_gate(const struct kymo_gate_ *gate)
 }
 
 /* The host may have closed the descriptor and opened something else with its number. */
-static void close_memfd(void)
+static bool has_memfd(void)
 {
     struct stat status;
-    if (memfd >= 0 && fstat(memfd, &status) == 0 && status.st_dev == memfd_status.st_dev &&
-        status.st_ino == memfd_status.st_ino)
+    return memfd >= 0 && fstat(memfd, &status) == 0 && status.st_dev == memfd_status.st_dev &&
+           status.st_ino == memfd_status.st_ino;
+}
+
+static void close_memfd(void)
+{
+    if (has_memfd())
         close(memfd);
     memfd = -1;
 }
@@ -256,6 +261,36 @@ void kymo_sdk_wake(void)
     kymo_socket_ring(kymo_sdk.control->settings.recorder);
     pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
+}
+
+/* Holds the recorder's lock meanwhile, so that the next one waits its turn. */
+static void clear_up_after_recorder(uint32_t pages)
+{
+    if (!kymo_lock_take(memfd, KYMO_LOCK_RECORDER))
+        return;
+    atomic_store(&kymo_sdk.control->recording, 0);
+    for (uint32_t page = 0; page < pages; page++) {
+        kymo_page_reclaim(&kymo_sdk.pages, page);
+        kymo_page_discard(&kymo_sdk.pages, page);
+    }
+    /* As a recorder does, so that writers search from the first page again. */
+    atomic_fetch_add(&kymo_sdk.control->drains, 1);
+    kymo_lock_release(memfd, KYMO_LOCK_RECORDER);
+}
+
+void kymo_sdk_check_recorder(uint32_t pages)
+{
+    if (atomic_exchange(&fork_guard()->checking, true))
+        return;
+    int saved_errno = errno, cancel_state;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    /* A recorder that has not come round to our hello holds no lock yet, but has a bell. */
+    if (has_memfd() && !kymo_lock_is_held(memfd, KYMO_LOCK_RECORDER) &&
+        !kymo_socket_ring(kymo_sdk.control->settings.recorder))
+        clear_up_after_recorder(pages);
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved_errno;
+    atomic_store(&fork_guard()->checking, false);
 }
 
 static void after_fork(void)

@@ -30,6 +30,12 @@ uint64_t kymo_sdk_key(void);
 /* Asks the recorder to drain now. Makes system calls, but at most once for each drain. */
 void kymo_sdk_wake(void);
 
+/*
+ * If the recorder has died, switches events off and gives back the memory of the first `pages`.
+ * Makes system calls.
+ */
+void kymo_sdk_check_recorder(uint32_t pages);
+
 /* A record that is being written. */
 struct kymo_slot {
     uint8_t *payload;

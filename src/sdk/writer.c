@@ -17,6 +17,9 @@ enum {
     BUSY_TICKS_PER_WORD = 1 << 14,
     /* A burst that has taken this many pages since the last drain wakes the recorder. */
     BURST_PAGES = 128,
+    /* A backlog that has grown by this many pages, or lost events, may mean a dead recorder. */
+    CHECK_EVERY_PAGES = 32,
+    CHECK_EVERY_LOSSES = 1 << 16,
     PARKING_PLACES = 32,
 };
 
@@ -52,6 +55,8 @@ static struct parking_place {
 static _Atomic uint64_t searches[2];
 /* The same count of drains, and the whole pages taken since. */
 static _Atomic uint64_t burst;
+/* Above every page that has been used. Racing threads may leave it a little low. */
+static _Atomic uint32_t pages_used;
 static _Atomic uint32_t last_writer_id;
 static _Atomic int64_t boottime_offset_ns;
 static pthread_key_t exit_key;
@@ -97,6 +102,14 @@ static void mark_touched(uint32_t page)
     while (!atomic_compare_exchange_weak_explicit(touched, &seen, seen > page ? seen : page + 1,
                                                   memory_order_release, memory_order_relaxed)) {
     }
+}
+
+static void watch_backlog(const struct kymo_chunk *chunk)
+{
+    if (chunk->page >= atomic_load_explicit(&pages_used, memory_order_relaxed))
+        atomic_store_explicit(&pages_used, chunk->page + 1, memory_order_relaxed);
+    if (!chunk->index && (chunk->page + 1) % CHECK_EVERY_PAGES == 0)
+        kymo_sdk_check_recorder(atomic_load_explicit(&pages_used, memory_order_relaxed));
 }
 
 /* Racing threads may miscount, which only delays the wake-up. */
@@ -154,12 +167,15 @@ static bool next_chunk(struct kymo_cursor_ *cursor, struct writer *writer, uint3
     cursor->capacity = kymo_chunk_capacity(&chunk);
     if (chunk.size > KYMO_SHM_PAGE_SIZE / 2)
         count_burst();
+    watch_backlog(&chunk);
     return true;
 }
 
 static void count_loss(void)
 {
-    atomic_fetch_add_explicit(&kymo_sdk.control->lost, 1, memory_order_relaxed);
+    uint64_t lost = atomic_fetch_add_explicit(&kymo_sdk.control->lost, 1, memory_order_relaxed);
+    if (lost % CHECK_EVERY_LOSSES == 0)
+        kymo_sdk_check_recorder(atomic_load_explicit(&pages_used, memory_order_relaxed));
 }
 
 /* Remembers what a dropped record does to the nesting of spans. */
@@ -375,4 +391,5 @@ void kymo_writers_reset(void)
             atomic_store(&parking[i].state, PARKING_EMPTY);
     atomic_store(&searches[0], 0);
     atomic_store(&searches[1], 0);
+    atomic_store(&pages_used, 0);
 }

@@ -180,6 +180,17 @@ enum kymo_move kymo_page_end_read(const struct kymo_pages *pages, uint32_t page)
     return swap(pages, page, word, 0) ? KYMO_MOVE_PAGE_DONE : KYMO_MOVE_ILLEGAL;
 }
 
+void kymo_page_reclaim(const struct kymo_pages *pages, uint32_t page)
+{
+    uint32_t word = kymo_page_word(pages, page);
+    for (uint32_t index = 0; index < kymo_word_chunks(word); index++) {
+        struct kymo_chunk chunk = kymo_page_chunk(pages, page, word, index);
+        if (kymo_word_state(word, index) == KYMO_CHUNK_COMPLETE)
+            kymo_chunk_begin_read(pages, &chunk);
+        kymo_chunk_end_read(pages, &chunk);
+    }
+}
+
 enum kymo_move kymo_page_discard(const struct kymo_pages *pages, uint32_t page)
 {
     if (!swap(pages, page, 0, with_all(KYMO_LAYOUT_1 << LAYOUT_SHIFT, KYMO_CHUNK_BEING_READ)))

@@ -100,5 +100,8 @@ enum kymo_move kymo_chunk_end_read(const struct kymo_pages *pages, const struct 
 enum kymo_move kymo_page_begin_read(const struct kymo_pages *pages, uint32_t page, uint32_t *word);
 enum kymo_move kymo_page_end_read(const struct kymo_pages *pages, uint32_t page);
 
+/* Frees the chunks that a dead recorder was reading, or had yet to read. */
+void kymo_page_reclaim(const struct kymo_pages *pages, uint32_t page);
+
 /* Gives the memory of an unpartitioned page back to the kernel, but for its first system page. */
 enum kymo_move kymo_page_discard(const struct kymo_pages *pages, uint32_t page);

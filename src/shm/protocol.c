@@ -17,6 +17,13 @@ bool kymo_lock_take(int fd, enum kymo_lock lock)
     return fcntl(fd, F_OFD_SETLK, &range) == 0;
 }
 
+void kymo_lock_release(int fd, enum kymo_lock lock)
+{
+    struct flock range = lock_range(lock);
+    range.l_type = F_UNLCK;
+    fcntl(fd, F_OFD_SETLK, &range);
+}
+
 bool kymo_lock_is_held(int fd, enum kymo_lock lock)
 {
     struct flock range = lock_range(lock);

@@ -41,6 +41,7 @@ enum kymo_lock {
 };
 
 bool kymo_lock_take(int fd, enum kymo_lock lock);
+void kymo_lock_release(int fd, enum kymo_lock lock);
 /* Whether another open description of the file holds the lock. */
 bool kymo_lock_is_held(int fd, enum kymo_lock lock);
 

@@ -80,13 +80,7 @@ static void take_over(struct kymo_producer *producer)
             continue;
         producer->pages_in_use = page + 1;
         producer->page_age[page] = 1;
-        uint32_t word = kymo_page_word(&producer->pages, page);
-        for (uint32_t index = 0; index < kymo_word_chunks(word); index++) {
-            struct kymo_chunk chunk = kymo_page_chunk(&producer->pages, page, word, index);
-            if (kymo_word_state(word, index) == KYMO_CHUNK_COMPLETE)
-                kymo_chunk_begin_read(&producer->pages, &chunk);
-            kymo_chunk_end_read(&producer->pages, &chunk);
-        }
+        kymo_page_reclaim(&producer->pages, page);
     }
     /* Pairs with the acquire in the producer's find_chunk(). */
     atomic_fetch_add_explicit(&producer->control->drains, 1, memory_order_release);
