@@ -2,13 +2,14 @@
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 from subprocess import PIPE
 
 import pytest
 
-from harness import (ROOT, WITH_TRACEFS, Trace, kymo, need_program, need_root, program, record, run,
-                     start, wait_until)
+from harness import (ROOT, WITH_TRACEFS, Trace, kymo, need, need_program, need_root, program,
+                     record, run, start, wait_until)
 
 SCENES = program("spans-scenes")
 OURS = """select s.*, t.tid, t.name as thread, p.pid from slice s
@@ -205,8 +206,66 @@ def test_a_stopped_recorder_counts_every_loss():
     assert argument(trace, "cut", "kymo_end_lost") == 1
 
 
-def attach(puppet, output):
-    return start(program("kymo"), "record", "-o", output, "--sources", "spans", "-p",
+def test_spans_nest_after_blocks_that_a_stalled_output_lost():
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        puppet = Puppet(program("kymo"), "record", "-o", "pipe", "--sources", "spans", "--memory",
+                        "1M", "--compress", "none", "--")
+        puppet.do("begin outer", "begin interrupted")
+        data = bytearray()
+        wait_until(lambda: data.extend(pipe.read() or b"") or b"interrupted" in data)
+        puppet.do("steps 200000", "end -", "begin unseen", "begin inner", "steps 100000",
+                  "shrink 1000", "end -", "end -", "end -")
+        puppet.process.popen.stdin.close()
+        os.set_blocking(pipe.fileno(), True)
+        Path("t").write_bytes(data + pipe.read())
+    summary = puppet.process.wait().summary["spans"]
+    assert summary.lost > 0 and summary.events + summary.lost == 1 + 2 * (300000 + 4)
+    trace = Trace("t")
+    trace.assert_healthy()
+    assert trace.rows(f"""select name, depth from ({OURS}) where name != 'step' and dur > 0
+                          order by ts""") == [
+        ("outer", 0), ("interrupted", 1), ("unseen", 1), ("inner", 2)]
+    assert argument(trace, "interrupted", "kymo_end_lost") == 1
+    assert trace.value("select depth from slice where name = 'step' order by ts desc limit 1") == 3
+
+
+def test_a_killed_recorders_file_holds_what_came_before():
+    puppet = Puppet()
+    recorder = attach(puppet, "t", "--compress", "none")
+    puppet.do("await on", "steps 1000", "begin latest")
+    wait_until(lambda: b"latest" in Path("t").read_bytes())
+    recorder.stop(signal.SIGKILL)
+    assert counts(Trace("t")) == {"step": 1000, "latest": 1}
+
+
+def test_a_library_of_another_version_is_named():
+    newer = """if True:
+        import fcntl, os, socket, struct
+        memory = os.memfd_create("kymo-spans", os.MFD_ALLOW_SEALING)
+        os.write(memory, struct.pack("II", 0, 999))
+        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, seals)
+        recorder, token = (int(n, 16) for n in os.environ["KYMO_RECORDING"].split(":")[1:3])
+        peer = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        peer.connect(f"\\0kymo-recording-{recorder:08x}")
+        socket.send_fds(peer, [struct.pack("QQ", 999, token)], [memory])"""
+    assert "its libkymo speaks another version" in spans(sys.executable, "-c", newer).result.stderr
+
+
+def test_a_setuid_program_ignores_what_it_inherits(nobody):
+    need_root()
+    need(not os.statvfs(nobody.folder).f_flag & os.ST_NOSUID, "the test's folder is nosuid")
+    copy = nobody.program("spans-static")
+    os.chown(copy, nobody.uid, nobody.gid)
+    command = "sh", "-c", '"$0" brief; env -i "$0" brief', copy
+    assert counts(spans(*command))["constructor"] == 2
+    copy.chmod(0o4700)
+    assert "constructor" not in counts(spans(*command))
+
+
+def attach(puppet, output, *options):
+    return start(program("kymo"), "record", "-o", output, "--sources", "spans", *options, "-p",
                  puppet.process.pid)
 
 
