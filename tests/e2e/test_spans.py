@@ -407,9 +407,11 @@ def test_whole_machine(guest):
         kill -TERM $recorder
         wait $recorder
 
-        kymo watch --dir dumps --sources spans --memory 1M --after 0 --on exit & recorder=$!
+        # Only memory may push spans out, however slow the guest is.
+        kymo watch --dir dumps --sources spans --memory 1M --keep 1h --after 0 --on exit &
+        recorder=$!
         play quiet
-        for i in 1 2; do echo await on steps 150000 | setpriv --reuid=65534 /run/scenes puppet; done
+        for i in 1 2; do echo await on steps 50000 | setpriv --reuid=65534 /run/scenes puppet; done
         kill -TERM $recorder
         wait $recorder""")
     found = counts(Trace(guest.folder / "all.pftrace")).keys() - {"constructor"}
@@ -417,7 +419,7 @@ def test_whole_machine(guest):
     assert "launched" in counts(Trace(guest.folder / "own.pftrace"))
     assert "claimed" in counts(Trace(guest.folder / "claim.pftrace"))
     kept = counts(Trace(next(guest.folder.glob("dumps/*.pftrace"))))
-    assert kept["quiet"] == 1 and 0 < kept["step"] < 300000
+    assert kept["quiet"] == 1 and 0 < kept["step"] < 100000
 
 
 @pytest.mark.plain
