@@ -6,3 +6,6 @@ foreach(kind static shared floor nothing)
     target_link_libraries(bench-span-${kind} PRIVATE
                           $<IF:$<STREQUAL:${kind},shared>,kymo::shared,kymo::kymo>)
 endforeach()
+
+add_executable(bench-span-scenes ${PROJECT_SOURCE_DIR}/tests/programs/spans/scenes.c)
+target_link_libraries(bench-span-scenes PRIVATE kymo::kymo ${CMAKE_DL_LIBS})

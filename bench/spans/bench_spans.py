@@ -126,6 +126,17 @@ def bench_sustained() -> Iterator[Row]:
     yield Row("File size per span", Path("trace").stat().st_size / 50e6, "B")
 
 
+def bench_threads() -> Iterator[Row]:
+    """Growth after the first 5,000 of 50,000 short threads."""
+    few, many = (run(program("kymo"), "record", "-o", f"{count}.pftrace", "--sources=spans", "--",
+                     program("bench-span-scenes"), "churn", count, memory=True)
+                 for count in (5000, 50_000))
+    assert many.summary["spans"] == (1 + 2 * 50_000, 0)
+    yield Row("Short threads, the program's growth", int(many.stdout) * 1024 / 1e6, "MB", at_most=1)
+    yield Row("Short threads, the recorder's growth", (many.peak_bytes - few.peak_bytes) / 1e6,
+              "MB", at_most=1)
+
+
 def bench_kept() -> Iterator[Row]:
     """A flight recorder's cost for spans that it never dumps, once its history has wrapped."""
     def spans() -> dict[str, float]:
