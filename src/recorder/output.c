@@ -12,6 +12,7 @@ struct kymo_error *kymo_output_init(struct kymo_output *output, int fd, const ch
         .last_ns = options->from_ns,
     };
     struct kymo_error *err = kymo_writer_init(&output->writer, fd, name, options->compression);
+    output->writer.limit = options->limit;
     if (!err)
         kymo_preamble_write(options->preamble, &output->encoding);
     return err;
@@ -20,6 +21,7 @@ struct kymo_error *kymo_output_init(struct kymo_output *output, int fd, const ch
 void kymo_output_advance(struct kymo_output *output, uint64_t watermark_ns)
 {
     struct kymo_writer *writer = &output->writer;
+    if (output->options.catalog)
     kymo_catalog_write_changes(output->options.catalog, output->options.from_ns, writer,
                                &output->catalog_version);
     if (watermark_ns <= output->watermark_ns)
@@ -94,8 +96,11 @@ static void write_totals(struct kymo_output *output, unsigned source, uint64_t t
                          KYMO_COUNT(annotations));
 }
 
-struct kymo_error *kymo_output_finish(struct kymo_output *output, uint64_t to_ns, uint64_t *bytes)
+void kymo_output_end(struct kymo_output *output, uint64_t to_ns)
 {
+    if (output->ended)
+        return;
+    output->ended = true;
     kymo_output_advance(output, 0);
     KYMO_ARRAY_FOREACH(slot, &output->encoders) {
         if (slot->type->finish)
@@ -107,7 +112,11 @@ struct kymo_error *kymo_output_finish(struct kymo_output *output, uint64_t to_ns
     for (unsigned source = 0; source < KYMO_SOURCES_MAX; source++)
         if (kymo_preamble_lists(output->options.preamble, source, output->counts[source]))
             write_totals(output, source, KYMO_MAX(to_ns, output->last_ns));
+}
 
+struct kymo_error *kymo_output_finish(struct kymo_output *output, uint64_t to_ns, uint64_t *bytes)
+{
+    kymo_output_end(output, to_ns);
     struct kymo_error *err = kymo_writer_flush(&output->writer);
     *bytes = output->writer.bytes_written;
     kymo_writer_deinit(&output->writer);

@@ -11,7 +11,8 @@
 
 struct kymo_output_options {
     const struct kymo_preamble *preamble;
-    struct kymo_catalog *catalog;
+    struct kymo_catalog *catalog; /* or NULL */
+    uint64_t limit;               /* on the trace's bytes, or 0 */
     enum kymo_compression compression;
     uint64_t from_ns;
     bool is_window; /* of a longer history, so that what precedes it is not loss */
@@ -33,6 +34,7 @@ struct kymo_output {
     struct kymo_encoding encoding;
     KYMO_ARRAY(struct kymo_encoder_slot) encoders;
     uint64_t catalog_version, watermark_ns, last_ns;
+    bool ended;
 };
 
 /* On success, end with kymo_output_finish(). */
@@ -47,5 +49,8 @@ void kymo_output_encode(struct kymo_output *output, const struct kymo_block *blo
 void kymo_output_lose(struct kymo_output *output, unsigned source, uint64_t events,
                       uint64_t time_ns);
 
-/* Ends the trace, at `to_ns` or its last event, and frees all but the counts. */
+/* Writes the last packets, at `to_ns` or the last event. Nothing can be encoded after it. */
+void kymo_output_end(struct kymo_output *output, uint64_t to_ns);
+
+/* Ends the trace if need be, writes it out, and frees all but the counts. */
 struct kymo_error *kymo_output_finish(struct kymo_output *output, uint64_t to_ns, uint64_t *bytes);

@@ -163,6 +163,11 @@ uint64_t kymo_config_memory(const Kymo__Tc__TraceConfig *config)
     return bytes;
 }
 
+uint32_t kymo_config_write_period_ms(const Kymo__Tc__TraceConfig *config)
+{
+    return KYMO_MAX(config->file_write_period_ms ?: 5000, KYMO_CONFIG_PERIOD_MS_MIN);
+}
+
 enum kymo_compression kymo_config_compression(const Kymo__Tc__TraceConfig *config)
 {
     if (config->compression && config->compression->zstd)

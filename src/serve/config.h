@@ -11,6 +11,7 @@
 #define KYMO_CONFIG_BYTES_MAX KYMO_MIB
 #define KYMO_CONFIG_SOURCES_MAX 256
 #define KYMO_CONFIG_TRIGGERS_MAX 256
+#define KYMO_CONFIG_PERIOD_MS_MIN 100 /* of writes, flushes and clearing */
 #define KYMO_WARNINGS_MAX 64
 
 /* Adds one line to a set of warnings. A repeated one is kept once. */
@@ -29,6 +30,7 @@ struct kymo_error *kymo_config_check(const Kymo__Tc__TraceConfig *config);
 size_t kymo_config_buffer_of(const Kymo__Tc__TraceConfig *config, const Kymo__Tc__Source *source);
 
 uint64_t kymo_config_memory(const Kymo__Tc__TraceConfig *config);
+uint32_t kymo_config_write_period_ms(const Kymo__Tc__TraceConfig *config);
 enum kymo_compression kymo_config_compression(const Kymo__Tc__TraceConfig *config);
 Kymo__Tc__Triggers__Mode kymo_config_trigger_mode(const Kymo__Tc__TraceConfig *config);
 

@@ -3,6 +3,7 @@
 #include <libdeflate.h>
 #include <zstd.h>
 
+#include "base/cursor.h"
 #include "base/file.h"
 
 /* Higher levels cost several times the CPU and gain little on packets this regular. */
@@ -29,6 +30,7 @@ void kymo_writer_deinit(struct kymo_writer *writer)
 {
     kymo_buffer_deinit(&writer->packets);
     kymo_buffer_deinit(&writer->compressed);
+    kymo_buffer_deinit(&writer->kept);
     libdeflate_free_compressor(writer->deflate);
     ZSTD_freeCCtx(writer->zstd);
     kymo_error_destroy(writer->failure);
@@ -62,6 +64,31 @@ static void compress(struct kymo_writer *writer)
     kymo_proto_end(out, packet);
 }
 
+static struct kymo_error *keep(struct kymo_writer *writer, struct kymo_buffer *batch)
+{
+    writer->bytes_written += batch->size;
+    if (writer->kept.size) {
+        kymo_buffer_append(&writer->kept, batch->data, batch->size);
+        return writer->kept.failed ? kymo_error_no_memory() : NULL;
+    }
+    struct kymo_buffer spare = writer->kept;
+    writer->kept = *batch;
+    *batch = spare;
+    return NULL;
+}
+
+/* The size of the first packets that fit in `room`, which is less than all. */
+static size_t fitting_size(const struct kymo_buffer *batch, size_t room)
+{
+    size_t size = 0;
+    for (struct kymo_cursor rest = kymo_cursor_over(batch->data, room); !rest.failed;) {
+        size = room - kymo_cursor_left(&rest);
+        kymo_cursor_u8(&rest);
+        kymo_cursor_bytes(&rest, kymo_cursor_varint(&rest));
+    }
+    return size;
+}
+
 static struct kymo_error *write_batch(struct kymo_writer *writer)
 {
     struct kymo_buffer *batch = &writer->packets;
@@ -72,10 +99,16 @@ static struct kymo_error *write_batch(struct kymo_writer *writer)
     if (batch->failed)
         return kymo_error_no_memory();
 
+    if (writer->fd < 0)
+        return keep(writer, batch);
+
+    bool is_full = writer->limit && batch->size > writer->limit - writer->bytes_written;
+    if (is_full)
+        batch->size = fitting_size(batch, writer->limit - writer->bytes_written);
     off_t whole = lseek(writer->fd, 0, SEEK_CUR);
     if (kymo_fd_write_all(writer->fd, batch->data, batch->size)) {
         writer->bytes_written += batch->size;
-        return NULL;
+        return is_full ? kymo_error_format(KYMO_ERROR_LIMIT, "%s is full", writer->name) : NULL;
     }
     int errnum = errno;
     bool cut_back = whole >= 0 && ftruncate(writer->fd, whole) == 0;

@@ -29,6 +29,8 @@ enum kymo_compression {
 struct kymo_writer {
     struct kymo_buffer packets;
     uint64_t bytes_written;
+    uint64_t limit;          /* if set, the packet that would pass it fails as KYMO_ERROR_LIMIT */
+    struct kymo_buffer kept; /* with a descriptor of -1, batches gather here for the owner */
 
     /* The rest is private. */
     int fd;

@@ -1,0 +1,55 @@
+/*
+ * kymo's own sources, behind the names of Perfetto's data sources, in a recorder of their own.
+ *
+ * Ownership: counted by reference, since a clone's blocks need the recorder after its session has
+ * gone. Threads: the loop thread.
+ */
+#pragma once
+
+#include "recorder/recorder.h"
+#include "serve/config.h"
+#include "sources/perfetto/link.h"
+
+enum kymo_probe {
+    KYMO_PROBE_FTRACE,
+    KYMO_PROBE_PROCESS_STATS,
+    KYMO_PROBE_SYS_STATS,
+    KYMO_PROBE_SYSTEM_INFO,
+    KYMO_PROBE_PERF,
+    KYMO_PROBE_TRACK_EVENT,
+    KYMO_PROBES
+};
+
+/* The data source's name, and that of the producer that a config's filters know it by. */
+extern const struct kymo_probe_name {
+    const char *source, *producer;
+} kymo_probe_names[KYMO_PROBES];
+
+/* What a config asks of the probes. All of it is borrowed. */
+struct kymo_probe_plan {
+    const Kymo__Tc__TraceConfig *config;
+    const Kymo__Tc__Source *sources[KYMO_PROBES]; /* NULL where it is not wanted */
+    KYMO_ARRAY(const char *) events;              /* of every linux.ftrace */
+};
+
+struct kymo_probes {
+    struct kymo_recorder *recorder;
+    struct kymo_linker *linker;
+    size_t buffers[KYMO_SOURCES_MAX]; /* by source */
+    unsigned references;
+
+    /* Private. */
+    struct kymo_source *sources[KYMO_SOURCES_MAX];
+    const char *names[KYMO_SOURCES_MAX];
+    unsigned count;
+    struct kymo_buffer sample_event;
+};
+
+/* A source that cannot run is a warning. If the plan needs none, `*out` stays NULL. */
+struct kymo_error *kymo_probes_create(const struct kymo_probe_plan *plan,
+                                      const struct kymo_recorder_options *options,
+                                      struct kymo_intern *warnings, struct kymo_probes **out);
+void kymo_probes_unref(struct kymo_probes *probes);
+
+struct kymo_error *kymo_probes_start(struct kymo_probes *probes, struct kymo_sink *sink,
+                                     struct kymo_intern *warnings);

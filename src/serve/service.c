@@ -1,0 +1,288 @@
+#include <event2/event.h>
+#include <malloc.h>
+#include <sys/stat.h>
+
+#include "base/file.h"
+#include "serve/registry.h"
+#include "serve/triggers.h"
+
+static void destroy_served(struct kymo_served *served)
+{
+    kymo_readout_deinit(&served->readout);
+    kymo_tracing_destroy(served->tracing);
+    kymo_close_fd(&served->fd);
+    free(served->key);
+    free(served);
+}
+
+static void remove_served(struct kymo_served *served)
+{
+    struct kymo_service *service = served->service;
+    size_t i = 0;
+    while (service->sessions.items[i] != served)
+        i++;
+    memmove(&service->sessions.items[i], &service->sessions.items[i + 1],
+            (--service->sessions.count - i) * sizeof(void *));
+    destroy_served(served);
+    malloc_trim(0);
+    if (service->winding_down && !service->sessions.count)
+        event_base_loopbreak(service->options.loop);
+}
+
+static void on_changed(void *context)
+{
+    struct kymo_served *served = context;
+    KYMO_ARRAY_FOREACH(consumer, &served->service->consumers)
+        if ((*consumer)->served == served || (*consumer)->clone.peer)
+            kymo_consumer_update(*consumer);
+    if (served->consumer || served->tracing->stage != KYMO_TRACING_ENDED)
+        return;
+    if (served->tracing->failure)
+        served->service->options.log("session %llu: %s", (unsigned long long)served->id,
+                                     served->tracing->failure->message);
+    /* A detached session's buffers wait for whoever attaches. */
+    if (!served->key || served->tracing->options.destination || served->service->winding_down)
+        remove_served(served);
+}
+
+static void on_warning(void *context, const char *text)
+{
+    const struct kymo_served *served = context;
+    served->service->options.log("session %llu: %s", (unsigned long long)served->id, text);
+}
+
+static void on_snapshot_due(void *context, const struct kymo_hit *hit)
+{
+    const struct kymo_served *served = context;
+    if (served->consumer)
+        kymo_consumer_snapshot_due(served->consumer, hit);
+}
+
+static struct kymo_error *open_file(struct kymo_destination *destination, int *fd,
+                                    const char **name)
+{
+    *fd = KYMO_CONTAINER_OF(destination, struct kymo_served, destination)->fd;
+    *name = "the trace file";
+    return NULL;
+}
+
+static struct kymo_error *close_file(struct kymo_destination *destination,
+                                     KYMO_UNUSED bool complete)
+{
+    if (close(kymo_take_fd(&KYMO_CONTAINER_OF(destination, struct kymo_served, destination)->fd)))
+        return kymo_error_from_errno(errno, "cannot write the trace file");
+    return NULL;
+}
+
+/* The service opens a path only for those who could do so themselves. */
+static struct kymo_error *create_output(const struct kymo_consumer *consumer, const char *path,
+                                        int *fd)
+{
+    if (consumer->peer->user && consumer->peer->user != geteuid())
+        return kymo_error_format(KYMO_ERROR_PERMISSION,
+                                 "output_path is only for the user that kymo runs as; remove it "
+                                 "and pass the file with -o");
+    if (*path != '/')
+        return kymo_error_format(KYMO_ERROR_INVALID, "give output_path as an absolute path");
+    KYMO_AUTO_FREE char *folder = strndup(path, (size_t)(basename(path) - path));
+    KYMO_AUTO_CLOSE int dir = -1;
+    struct kymo_error *err = folder ? kymo_file_find(folder, &dir) : kymo_error_no_memory();
+    if (err)
+        return kymo_error_wrap(err, "cannot create %s", path);
+    kymo_close_fd(fd);
+    *fd = openat(dir, basename(path), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
+    return *fd < 0 ? kymo_error_from_errno(errno, "cannot create %s", path) : NULL;
+}
+
+/* Leaves `*fd` open only if the trace goes there. */
+static struct kymo_error *choose_file(const struct kymo_consumer *consumer,
+                                      const Kymo__Tc__TraceConfig *config, int *fd)
+{
+    if (!config->write_into_file) {
+        kymo_close_fd(fd);
+        return NULL;
+    }
+    if (config->output_path && *config->output_path)
+        return create_output(consumer, config->output_path, fd);
+    /* A pipe that nobody reads would keep the session from ever ending. */
+    struct stat status;
+    if (*fd < 0 || fstat(*fd, &status) < 0 || !S_ISREG(status.st_mode))
+        return kymo_error_format(KYMO_ERROR_INVALID,
+                                 "write_into_file needs a regular file; name one with -o");
+    return NULL;
+}
+
+static struct kymo_error *check_room(const struct kymo_service *service,
+                                     const Kymo__Tc__TraceConfig *config)
+{
+    if (service->winding_down)
+        return kymo_error_format(KYMO_ERROR_OTHER, "kymo serve is stopping");
+    if (service->sessions.count == KYMO_SERVICE_SESSIONS_MAX)
+        return kymo_error_format(KYMO_ERROR_LIMIT, "there are %d sessions already; end one",
+                                 KYMO_SERVICE_SESSIONS_MAX);
+    uint64_t used = 0;
+    KYMO_ARRAY_FOREACH(served, &service->sessions)
+        used += kymo_config_memory((*served)->tracing->config);
+    if (kymo_config_memory(config) > service->options.memory - used)
+        return kymo_error_format(KYMO_ERROR_LIMIT,
+                                 "the buffers need %s and %s is left; shrink them, or raise the "
+                                 "--memory of kymo serve",
+                                 kymo_size_format(kymo_config_memory(config)).text,
+                                 kymo_size_format(service->options.memory - used).text);
+    return NULL;
+}
+
+static struct kymo_error *check_name(const struct kymo_service *service, const char *name)
+{
+    KYMO_ARRAY_FOREACH(served, &service->sessions) {
+        const char *other = (*served)->tracing->config->unique_session_name;
+        bool is_leaving = !(*served)->consumer && !(*served)->key;
+        if (name && *name && other && !(*served)->is_clone && !is_leaving && !strcmp(name, other))
+            return kymo_error_format(KYMO_ERROR_INVALID,
+                                     "a session named %s exists already; end it, or choose another "
+                                     "unique_session_name",
+                                     name);
+    }
+    return NULL;
+}
+
+/* Makes a session with no tracing yet, and its options. NULL when out of memory. */
+static struct kymo_served *prepare(struct kymo_consumer *consumer,
+                                   struct kymo_tracing_options *options)
+{
+    struct kymo_service *service = consumer->service;
+    struct kymo_served *served =
+        KYMO_ARRAY_RESERVE(&service->sessions, 1) ? malloc(sizeof(*served)) : NULL;
+    if (!served)
+        return NULL;
+    *served = (struct kymo_served){
+        .service = service,
+        .consumer = consumer,
+        .id = ++service->last_id,
+        .user = consumer->peer->user,
+        .destination = { open_file, close_file },
+        .fd = -1,
+    };
+    *options = (struct kymo_tracing_options){
+        .loop = service->options.loop,
+        .port = service->port,
+        .target = service->options.target,
+        .id = served->id,
+        .context = served,
+        .changed = on_changed,
+        .warn = on_warning,
+        .snapshot_due = on_snapshot_due,
+    };
+    return served;
+}
+
+static struct kymo_error *enter(struct kymo_served *served, struct kymo_error *err)
+{
+    if (err) {
+        destroy_served(served);
+        return err;
+    }
+    served->service->sessions.items[served->service->sessions.count++] = served;
+    served->consumer->served = served;
+    served->consumer->told_started = false;
+    return NULL;
+}
+
+struct kymo_error *kymo_served_create(struct kymo_consumer *consumer, Kymo__Tc__TraceConfig *config,
+                                      int fd)
+{
+    struct kymo_error *err = kymo_config_check(config) ?: check_room(consumer->service, config);
+    err = err ?: check_name(consumer->service, config->unique_session_name);
+    err = err ?: choose_file(consumer, config, &fd);
+    struct kymo_tracing_options options;
+    struct kymo_served *served = err ? NULL : prepare(consumer, &options);
+    if (!served) {
+        kymo_config_destroy(config);
+        kymo_close_fd(&fd);
+        return err ?: kymo_error_no_memory();
+    }
+    served->fd = fd;
+    options.destination = fd < 0 ? NULL : &served->destination;
+    return enter(served, kymo_tracing_create(&options, config, &served->tracing));
+}
+
+struct kymo_error *kymo_served_clone(struct kymo_consumer *consumer, const struct kymo_served *from)
+{
+    struct kymo_error *err = check_room(consumer->service, from->tracing->config);
+    struct kymo_tracing_options options;
+    struct kymo_served *served = err ? NULL : prepare(consumer, &options);
+    if (!served)
+        return err ?: kymo_error_no_memory();
+    served->is_clone = true;
+    return enter(served, kymo_tracing_clone(from->tracing, &options, &served->tracing));
+}
+
+void kymo_served_release(struct kymo_consumer *consumer, char *key)
+{
+    struct kymo_served *served = KYMO_TAKE_PTR(consumer->served);
+    if (!served)
+        return;
+    served->consumer = NULL;
+    served->key = key;
+    served->readout.call.peer = NULL;
+    consumer->end.peer = NULL;
+    KYMO_ARRAY_FOREACH(flush, &consumer->flushes)
+        kymo_ipc_fail(flush->call);
+    consumer->flushes.count = 0;
+    if (!key)
+        kymo_tracing_stop(served->tracing, served->tracing->options.destination);
+    kymo_tracing_poke(served->tracing);
+}
+
+static void on_trigger(void *context, const struct kymo_producer *producer, const char *name)
+{
+    const struct kymo_service *service = context;
+    KYMO_ARRAY_FOREACH(served, &service->sessions)
+        kymo_triggers_fire((*served)->tracing->triggers, name, producer->name ?: "",
+                           producer->user);
+}
+
+struct kymo_error *kymo_service_create(const struct kymo_service_options *options,
+                                       int producer_listener, int consumer_listener,
+                                       struct kymo_service **out)
+{
+    KYMO_AUTO_CLOSE int producers = producer_listener, consumers = consumer_listener;
+    struct kymo_service *service = calloc(1, sizeof(*service));
+    if (!service)
+        return kymo_error_no_memory();
+    service->options = *options;
+    const struct kymo_port_options port = { options->loop, service, .trigger = on_trigger };
+    struct kymo_error *err = kymo_port_create(&port, kymo_take_fd(&producers), &service->port);
+    if (!err)
+        err = kymo_ipc_host_create(&kymo_consumer_port, service, kymo_take_fd(&consumers),
+                                   options->loop, &service->host);
+    if (err)
+        kymo_service_destroy(service);
+    else
+        *out = service;
+    return err;
+}
+
+void kymo_service_destroy(struct kymo_service *service)
+{
+    if (!service)
+        return;
+    kymo_ipc_host_destroy(service->host);
+    while (service->sessions.count)
+        destroy_served(service->sessions.items[--service->sessions.count]);
+    kymo_port_destroy(service->port);
+    free(service->sessions.items);
+    free(service->consumers.items);
+    free(service);
+}
+
+void kymo_service_wind_down(struct kymo_service *service)
+{
+    service->winding_down = true;
+    KYMO_ARRAY_FOREACH(served, &service->sessions) {
+        kymo_tracing_stop((*served)->tracing, true);
+        kymo_tracing_poke((*served)->tracing);
+    }
+    if (!service->sessions.count)
+        event_base_loopbreak(service->options.loop);
+}
