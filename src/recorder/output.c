@@ -22,8 +22,8 @@ void kymo_output_advance(struct kymo_output *output, uint64_t watermark_ns)
 {
     struct kymo_writer *writer = &output->writer;
     if (output->options.catalog)
-    kymo_catalog_write_changes(output->options.catalog, output->options.from_ns, writer,
-                               &output->catalog_version);
+        kymo_catalog_write_changes(output->options.catalog, output->options.from_ns, writer,
+                                   &output->catalog_version);
     if (watermark_ns <= output->watermark_ns)
         return;
     output->watermark_ns = watermark_ns;

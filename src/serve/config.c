@@ -132,8 +132,9 @@ struct kymo_error *kymo_config_parse(const char *name, struct kymo_buffer *conte
     const char *text = kymo_buffer_text(contents);
     if (contents->failed)
         return kymo_error_no_memory();
-    struct kymo_error *err = kymo_text_format_parse(&format, text, contents->size, &wire)
-                                 ?: kymo_config_unpack(wire.data, wire.size, out);
+    struct kymo_error *err = kymo_text_format_parse(&format, text, contents->size, &wire);
+    if (!err)
+        err = kymo_config_unpack(wire.data, wire.size, out);
     for (size_t i = 0; !err && i < (*out)->n_data_sources; i++)
         warn_of_skipped_sections((*out)->data_sources[i]->config, warnings);
     return err;
@@ -153,6 +154,11 @@ size_t kymo_config_buffer_of(const Kymo__Tc__TraceConfig *config, const Kymo__Tc
     while (i < config->n_buffers && strcmp(config->buffers[i]->name ?: "", name))
         i++;
     return i;
+}
+
+uint64_t kymo_memory_most(void)
+{
+    return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 2;
 }
 
 uint64_t kymo_config_memory(const Kymo__Tc__TraceConfig *config)

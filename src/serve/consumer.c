@@ -148,10 +148,10 @@ static void on_flush(struct kymo_ipc_call call, const void *message)
     if (!tracing)
         return;
     if (consumer->flushes.count == KYMO_CONSUMER_FLUSHES_MAX ||
-        !KYMO_ARRAY_PUSH(&consumer->flushes,
-                         (struct kymo_pending_flush){
-                             call,
-                             kymo_tracing_flush(tracing, request->timeout_ms, request->flags) }))
+        !KYMO_ARRAY_PUSH(
+            &consumer->flushes,
+            (struct kymo_pending_flush){
+                call, kymo_tracing_flush(tracing, request->timeout_ms, request->flags) }))
         kymo_ipc_fail(call);
 }
 

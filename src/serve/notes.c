@@ -101,7 +101,8 @@ void kymo_tracing_stats(const struct kymo_tracing *tracing, uint32_t field, stru
         entry->size = buffer->history.limit;
         entry->bytes_written = buffer->bytes_written;
         entry->blocks_written = buffer->blocks_written;
-        entry->blocks_overwritten = buffer->blocks_written - buffer->blocks_taken - kymo_store_blocks_held(buffer);
+        entry->blocks_overwritten =
+            buffer->blocks_written - buffer->blocks_taken - kymo_store_blocks_held(buffer);
         entry->blocks_discarded = buffer->blocks_discarded;
         entry->patches = packets->patches;
         entry->patches_failed = packets->patches_failed;

@@ -128,10 +128,25 @@ static struct kymo_error *name_event(const Kymo__Tc__Timebase *timebase, struct 
 {
     /* In the order of enum Counter. */
     static const char *const counters[] = {
-        "cpu-clock", "cpu-clock", "page-faults", "task-clock", "context-switches",
-        "cpu-migrations", "minor-faults", "major-faults", "alignment-faults", "emulation-faults",
-        "cycles", "instructions", "cache-references", "cache-misses", "branch-instructions",
-        "branch-misses", "bus-cycles", "stalled-cycles-frontend", "stalled-cycles-backend",
+        "cpu-clock",
+        "cpu-clock",
+        "page-faults",
+        "task-clock",
+        "context-switches",
+        "cpu-migrations",
+        "minor-faults",
+        "major-faults",
+        "alignment-faults",
+        "emulation-faults",
+        "cycles",
+        "instructions",
+        "cache-references",
+        "cache-misses",
+        "branch-instructions",
+        "branch-misses",
+        "bus-cycles",
+        "stalled-cycles-frontend",
+        "stalled-cycles-backend",
         "ref-cycles",
     };
     if (timebase->tracepoint && timebase->tracepoint->name) {
@@ -179,7 +194,8 @@ static void add_sources(struct builder *builder)
         add(builder, KYMO_PROBE_PERF, create_stacks(builder, source->perf_event_config));
     if ((source = wanted[KYMO_PROBE_SYS_STATS]) && source->sys_stats_config)
         add(builder, KYMO_PROBE_SYS_STATS,
-            kymo_machine_polls_create(recorder, source->sys_stats_config, builder->warnings, &builder->made));
+            kymo_machine_polls_create(recorder, source->sys_stats_config, builder->warnings,
+                                      &builder->made));
 
     source = wanted[KYMO_PROBE_PROCESS_STATS];
     const Kymo__Tc__ProcessStats *stats = source ? source->process_stats_config : NULL;

@@ -50,9 +50,9 @@ static void send_producer(struct kymo_ipc_call call, const struct kymo_producer 
 
 static void send_producers(struct kymo_ipc_call call, const struct kymo_port *port)
 {
-    send_producer(call, &(struct kymo_producer){ PROBES_ID, geteuid(), getpid(),
-                                                 kymo_ipc_text("kymo"),
-                                                 .sdk_version = kymo_ipc_text(KYMO_VERSION) });
+    send_producer(call,
+                  &(struct kymo_producer){ PROBES_ID, geteuid(), getpid(), kymo_ipc_text("kymo"),
+                                           .sdk_version = kymo_ipc_text(KYMO_VERSION) });
     for (size_t i = 0; i < KYMO_PROBES; i++)
         send_offer(call, PROBES_ID, kymo_probe_names[i].source, (struct kymo_cursor){ 0 });
     for (size_t i = 0; kymo_port_producer(port, i); i++)

@@ -123,8 +123,8 @@ void kymo_readout_begin(struct kymo_readout *readout, struct kymo_tracing *traci
         kymo_ipc_fail(call);
         return;
     }
-    if (tracing->options.destination || !tracing->prepared || kymo_tracing_awaits_trigger(tracing) ||
-        readout->state == KYMO_READOUT_FINISHED) {
+    if (tracing->options.destination || !tracing->prepared ||
+        kymo_tracing_awaits_trigger(tracing) || readout->state == KYMO_READOUT_FINISHED) {
         kymo_ipc_reply(call, NULL);
         return;
     }

@@ -60,7 +60,8 @@ struct kymo_error *kymo_served_create(struct kymo_consumer *consumer, Kymo__Tc__
 struct kymo_error *kymo_served_clone(struct kymo_consumer *consumer,
                                      const struct kymo_served *from);
 
-/* Takes the consumer's session from it, if it has one. Without a `key`, which is taken, it stops. */
+/* Takes the consumer's session from it, if it has one. Without a `key`, which is taken, it stops.
+ */
 void kymo_served_release(struct kymo_consumer *consumer, char *key);
 
 /* Sends the replies and events that have become due. */
@@ -76,5 +77,5 @@ static inline bool kymo_consumer_sees(const struct kymo_consumer *consumer,
 
 /* Methods of the consumer port that have files of their own. */
 void kymo_consumer_query(struct kymo_ipc_call call, const void *request);
-void kymo_consumer_clone(struct kymo_ipc_call call, const void *request);
+void kymo_consumer_clone(struct kymo_ipc_call call, const void *message);
 void kymo_consumer_update_clone(struct kymo_consumer *consumer);

@@ -23,7 +23,7 @@ static void append_config(const struct kymo_tracing *tracing, Kymo__Tc__Source s
     source.trace_duration_ms = config->duration_ms;
     source.tracing_session_id = tracing->options.id;
     source.stop_timeout_ms = config->data_source_stop_timeout_ms ?: KYMO_TRACING_PATIENCE_MS;
-    source.enable_extra_guardrails = config->enable_extra_guardrails;
+    source.enable_extra_guardrails = false;
     source.session_initiator = KYMO__TC__SOURCE__INITIATOR__SESSION_INITIATOR_UNSPECIFIED;
     kymo_message_append(out, 0, &source.base);
 }

@@ -27,7 +27,7 @@ void kymo_store_deinit(struct kymo_store *store);
 void kymo_store_copy(struct kymo_store *store, const struct kymo_store *from);
 
 /* Takes the reference. */
-void kymo_store_add(struct kymo_store *store, size_t buffer, struct kymo_block *block,
+void kymo_store_add(struct kymo_store *store, size_t index, struct kymo_block *block,
                     uint64_t watermark_ns);
 
 /* Removes the oldest block of any buffer; NULL when there is none. */

@@ -244,7 +244,8 @@ static void on_timer(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, voi
         kymo_tracing_stop(tracing, true);
     } else if (fired == tracing->timers[KYMO_TIMER_FLUSH]) {
         kymo_tracing_flush(tracing, 0, FLUSH_PERIODIC);
-    } else if (fired == tracing->timers[KYMO_TIMER_WRITE] && !kymo_tracing_awaits_trigger(tracing)) {
+    } else if (fired == tracing->timers[KYMO_TIMER_WRITE] &&
+               !kymo_tracing_awaits_trigger(tracing)) {
         tracing->write_after_flush = true;
         kymo_tracing_flush(tracing, 0, FLUSH_PERIODIC);
     } else if (fired == tracing->timers[KYMO_TIMER_COLLECT]) {
@@ -289,7 +290,8 @@ static struct kymo_error *create_empty(const struct kymo_tracing_options *option
     }
     (*out)->options = *options;
     (*out)->config = config;
-    return kymo_config_check(config) ?: set_up(*out);
+    struct kymo_error *err = kymo_config_check(config);
+    return err ? err : set_up(*out);
 }
 
 struct kymo_error *kymo_tracing_create(const struct kymo_tracing_options *options,
@@ -307,7 +309,8 @@ struct kymo_error *kymo_tracing_create(const struct kymo_tracing_options *option
         };
         err = kymo_tracing_request_sources(tracing, &callbacks);
     }
-    err = err ?: kymo_triggers_create(tracing, &tracing->triggers);
+    if (!err)
+        err = kymo_triggers_create(tracing, &tracing->triggers);
     if (err)
         kymo_tracing_destroy(KYMO_TAKE_PTR(*out));
     else

@@ -75,8 +75,8 @@ struct kymo_tracing {
     Kymo__Tc__TraceConfig *config;
     enum kymo_tracing_stage stage;
     bool all_started;
-    uint64_t flushes_done;  /* the ticket of the latest flush that has ended */
-    bool flush_timed_out;   /* that one did */
+    uint64_t flushes_done; /* the ticket of the latest flush that has ended */
+    bool flush_timed_out;  /* that one did */
     uint64_t start_ns, end_ns;
     struct kymo_preamble preamble;
     /* Once it has ended, of what went to the destination. */

@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "cli/command.h"
+#include "cli/record_config.h"
 #include "cli/session.h"
 #include "cli/status_line.h"
 #include "cli/trace_file.h"
@@ -10,7 +11,7 @@
 /* Short commands end before the status line would appear. */
 #define STATUS_AFTER_NS KYMO_SECOND
 
-static const char *output_path;
+static const char *output_path, *config_path;
 static uint64_t memory = 256 * KYMO_MIB, part_bytes, part_ns;
 
 /* "5m" is minutes and "5M" is mebibytes. */
@@ -32,6 +33,8 @@ static struct kymo_error *parse_rotate(const char *text, KYMO_UNUSED void *place
 static const struct kymo_option options[] = {
     { "output", 'o', "FILE", "write the trace here (default: trace.pftrace, numbered if taken)",
       kymo_option_text, &output_path },
+    { "config", 'c', "FILE", "record as this Perfetto TraceConfig says; - is standard input",
+      kymo_option_text, &config_path },
     { "rotate", 0, "SIZE|DURATION", "cut the trace into numbered parts that each stand alone",
       parse_rotate, NULL },
     { "memory", 0, "SIZE", "hold at most this much while the disk catches up (default: 256M)",
@@ -161,6 +164,8 @@ static struct kymo_error *record(struct recording *recording, struct kymo_trace_
 
 static struct kymo_error *run(char **operands, int *status)
 {
+    if (config_path)
+        return kymo_record_config(config_path, output_path, operands, status);
     KYMO_AUTO(kymo_session_deinit) struct kymo_session session;
     struct kymo_error *err = kymo_session_init(&session, operands, NULL);
     if (err)

@@ -1,0 +1,291 @@
+"""kymo serve, driven by Perfetto's own client."""
+
+import os
+import re
+import stat
+from pathlib import Path
+from signal import SIGKILL
+
+import pytest
+from harness import Trace, kymo, need_root, peer, start, wait_until
+from perfetto_mock import Producer, Thread, Writer, fields, pb, plain_instant
+from serve_support import BUFFER, EVENTS, Consumer, Daemon, answer_flush, end, source
+from test_perfetto_stock import await_page, browser, facts, under_traced
+
+COUNT = "select count(*) from slice where name = ?"
+WIRE_CONFIG = ((1, pb((1, 8192))), (2, pb((1, pb((1, "track_event"))))))
+
+
+@pytest.fixture
+def daemon():
+    served = Daemon()
+    yield served
+    served.close()
+
+
+def healthy(path, **options):
+    trace = Trace(path)
+    trace.assert_healthy(**options)
+    return trace
+
+
+def numbers(trace):
+    return trace.column("select cast(substr(name, 2) as int) from slice "
+                        "where name glob 'n[0-9]*' order by ts")
+
+
+@pytest.mark.parametrize("more", ["", "compression_type: COMPRESSION_TYPE_DEFLATE",
+                                  "write_into_file: true file_write_period_ms: 3600000"])
+def test_every_packet_arrives(daemon, more):
+    client = daemon.begin(BUFFER + EVENTS + more)
+    producer = Producer(daemon.producers).offer()
+    thread = Thread(producer)
+    thread.spans("step", 20000)
+    long_name = "x" * 400_000
+    thread.write(plain_instant(long_name))
+    end(client, producer)
+    trace = healthy("trace")
+    assert (trace.value(COUNT, "step"), trace.value(COUNT, long_name)) == (20000, 1)
+    assert "track_event" in trace.value(
+        "select str_value from metadata where name = 'trace_config_pbtxt'")
+
+
+def test_ring_keeps_the_end_and_discard_the_start(daemon):
+    client = daemon.begin("buffers { size_kb: 64 } "
+                          "buffers { size_kb: 64 fill_policy: DISCARD name: \"b\" }"
+                          + source("ring") + source("discard", 'target_buffer_name: "b"'))
+    other = daemon.begin(BUFFER + source("whole"), "other")
+    producer = Producer(daemon.producers)
+    for name, offset in (("ring", 100_000), ("discard", 0), ("whole", 0)):
+        producer.register(name)
+        writer = Writer(producer.started())
+        for i in range(20000):
+            writer.write(plain_instant(f"n{offset + i}"))
+        writer.close()
+    producer.sync()
+    producer.close()
+    client.stop()
+    other.stop()
+    assert numbers(healthy("other")) == list(range(20000))
+    trace = Trace("trace")
+    kept = numbers(trace)
+    first, last = [n for n in kept if n < 100_000], [n for n in kept if n >= 100_000]
+    assert first == list(range(len(first))) and 500 < len(first) < 4000
+    assert last == list(range(120_000 - len(last), 120_000)) and 500 < len(last) < 4000
+    assert trace.value("select extract_arg(arg_set_id, 'debug.events') from slice "
+                       "where name = 'loss'") == 20000 - len(first)
+
+
+def test_file_grows_and_stops_at_its_limit(daemon):
+    client = daemon.begin(BUFFER + EVENTS + "write_into_file: true file_write_period_ms: 100 "
+                          "max_file_size_bytes: 100000 flush_timeout_ms: 10")
+    wait_until(lambda: os.path.getsize("trace"), "the first write")
+    producer = Producer(daemon.producers).offer()
+    writer = Writer(producer)
+    for i in range(10000):
+        writer.write(plain_instant(f"n{i}"))
+    producer.close()
+    client.wait()
+    assert 99_000 < os.path.getsize("trace") <= 100_000
+    kept = numbers(healthy("trace"))
+    assert kept == list(range(len(kept))) and len(kept) > 2000
+
+
+def test_query_lists_producers_sources_and_sessions(daemon):
+    producer = Producer(daemon.producers, "my.program")
+    producer.register("my.source")
+    daemon.begin(BUFFER + 'unique_session_name: "named"')
+    state = daemon.state()
+    assert re.search(rf"{os.getpid()} +{os.getuid()} .*my.program", state)
+    assert re.search(r"my.source +my.program", state) and re.search(r"linux.ftrace +kymo", state)
+    assert re.search(r"STARTED .*8192 .*named", state)
+
+
+@pytest.mark.parametrize("config, complaint", [
+    (BUFFER + source("a", "target_buffer: 1"), "a buffer that is not there"),
+    ("buffers { size_kb: 60000 }", "raise the --memory"),
+    (BUFFER + 'unique_session_name: "taken"', "exists already"),
+    (BUFFER + 'trace_filter { bytecode: "x" }', "cannot apply a trace_filter"),
+])
+def test_refusals_reach_the_client(config, complaint):
+    daemon = Daemon("--memory", "64M")
+    daemon.begin(BUFFER + 'unique_session_name: "taken"')
+    result = daemon.client("--txt", "-c", "-", "-o", "refused", input=config, status=None)
+    assert complaint in result.stderr
+    daemon.close()
+
+
+def test_detach_and_attach(daemon):
+    daemon.client("--txt", "-c", "-", "-o", "trace", "--detach=key",
+                  input=BUFFER + EVENTS + "write_into_file: true file_write_period_ms: 3600000")
+    producer = Producer(daemon.producers).offer()
+    Thread(producer).spans("step", 100)
+    producer.close()
+    daemon.client("--is_detached=key")
+    daemon.client("--is_detached=other", status=2)
+    daemon.client("--attach=key", "--stop")
+    assert healthy("trace").value(COUNT, "step") == 100
+    daemon.client("--is_detached=key", status=2)
+
+
+def test_clone_leaves_the_session_whole(daemon):
+    client = daemon.begin(BUFFER + EVENTS + 'unique_session_name: "named"')
+    producer = Producer(daemon.producers).offer()
+    thread = Thread(producer)
+    thread.spans("step", 100)
+    cloner = start(peer("perfetto") / "perfetto", "--clone-by-name", "named", "-o", "clone",
+                   env=daemon.env)
+    answer_flush(producer)
+    cloner.wait()
+    thread.spans("step", 50)
+    end(client, producer)
+    assert [healthy(name).value(COUNT, "step") for name in ("clone", "trace")] == [100, 150]
+    assert "no such session" in daemon.client("--clone", 99, "-o", "no", status=None).stderr
+
+
+def triggers(mode, delay_ms=0, timeout_ms=600_000):
+    return (f"{BUFFER}{EVENTS} trigger_config {{ trigger_mode: {mode} trigger_timeout_ms: "
+            f'{timeout_ms} triggers {{ name: "go" producer_name_regex: "m.*k" '
+            f"stop_delay_ms: {delay_ms} }} }}")
+
+
+def test_start_trigger(daemon):
+    client = daemon.begin(triggers("START_TRACING", 600_000), state="CONFIGURED")
+    daemon.fire("other")
+    daemon.fire("go", producer="stranger")
+    assert daemon.sessions() == ["CONFIGURED"]
+    daemon.fire("go")
+    producer = Producer(daemon.producers).offer()
+    Thread(producer).spans("step", 10)
+    end(client, producer)
+    trace = healthy("trace")
+    assert (trace.value(COUNT, "step"), trace.value(COUNT, "go")) == (10, 1)
+
+
+@pytest.mark.parametrize("mode, file", [("STOP_TRACING", "trace"), ("CLONE_SNAPSHOT", "trace.0")])
+def test_stop_and_snapshot_triggers(daemon, mode, file):
+    client = daemon.begin(triggers(mode))
+    producer = Producer(daemon.producers).offer()
+    Thread(producer).spans("step", 10)
+    producer.close()
+    daemon.fire("go")
+    wait_until(lambda: re.search(rf"Wrote \d+ bytes into {file}", client.stderr), "the trace")
+    trace = healthy(file)
+    assert (trace.value(COUNT, "step"), trace.value(COUNT, "go")) == (10, 1)
+    assert ("STARTED" in daemon.sessions()) == (mode == "CLONE_SNAPSHOT")
+
+
+def test_no_trigger_no_trace(daemon):
+    daemon.client("--txt", "-c", "-", "-o", "trace", input=triggers("STOP_TRACING", timeout_ms=50))
+    assert os.path.getsize("trace") == 0
+
+
+def test_deferred_start_stats_and_repeated_reads(daemon):
+    consumer = Consumer(daemon.consumers)
+    consumer.enable(*WIRE_CONFIG, (12, 1))
+    assert consumer.read() == b"" and daemon.sessions() == ["CONFIGURED"]
+    consumer.call("StartTracing")
+    producer = Producer(daemon.producers).offer()
+    thread, parts = Thread(producer), []
+    for _ in range(3):
+        thread.spans("step", 1000)
+        producer.sync()
+        parts.append(consumer.read())
+    stats = dict(fields(consumer.call("GetTraceStats")[1]))
+    assert stats[2] == 1 and dict(fields(stats[1]))[12] == 8192 * 1024
+    assert consumer.call("Flush", (1, 10)) is None
+    producer.close()
+    consumer.tell("DisableTracing")
+    assert consumer.ended() == ""
+    Path("trace").write_bytes(b"".join(parts) + consumer.read())
+    assert healthy("trace", allow=["traced_flushes_failed"]).value(COUNT, "step") == 3000
+
+
+def test_silent_producer_and_dead_client_harm_nobody(daemon):
+    doomed = daemon.begin(BUFFER + EVENTS + "data_source_stop_timeout_ms: 10", "doomed")
+    silent = Producer(daemon.producers).offer()
+    doomed.signal(SIGKILL)
+    client = daemon.begin(BUFFER + EVENTS + "flush_timeout_ms: 10 data_source_stop_timeout_ms: 10")
+    Thread(silent.started()).spans("step", 10)
+    client.stop()
+    assert healthy("trace", allow=["traced_flushes_failed"]).value(COUNT, "step") == 10
+    wait_until(lambda: not daemon.sessions(), "no sessions")
+
+
+def test_session_limit(daemon):
+    consumers = [Consumer(daemon.consumers) for _ in range(65)]
+    for consumer in consumers[:-1]:
+        consumer.enable((1, pb((1, 4))))
+        assert consumer.call("GetTraceStats")
+    consumers[-1].enable((1, pb((1, 4))))
+    assert "64 sessions" in consumers[-1].ended()
+
+
+def test_stopping_the_daemon_saves_the_trace():
+    daemon = Daemon()
+    client = daemon.begin(BUFFER + EVENTS)
+    producer = Producer(daemon.producers).offer()
+    Thread(producer).spans("step", 10)
+    producer.close()
+    daemon.process.stop()
+    client.wait()
+    assert healthy("trace").value(COUNT, "step") == 10
+    assert os.listdir(daemon.folder.name) == []
+
+
+def test_served_socket_is_refused_and_left_alone(daemon):
+    assert "is in use" in kymo("serve", env=daemon.env, status=125).stderr
+    assert "linux.ftrace" in daemon.state()
+
+
+def consumer_as_user(daemon, groups):
+    own_groups = os.getgroups()
+    os.setgroups(groups)
+    os.setegid(54320)
+    os.seteuid(54320)
+    try:
+        return Consumer(daemon.consumers)
+    finally:
+        os.seteuid(0)
+        os.setegid(0)
+        os.setgroups(own_groups)
+
+
+@pytest.mark.parametrize("abstract", [False, True])
+def test_only_owner_and_group_are_consumers(abstract):
+    need_root()
+    daemon = Daemon("--group", 54321, abstract=abstract)
+    daemon.begin(BUFFER)
+    with pytest.raises(ConnectionError if abstract else PermissionError):
+        consumer_as_user(daemon, [])
+    member = consumer_as_user(daemon, [54321])
+    assert 6 not in dict(fields(member.call("QueryServiceState", (1, 1))[1]))
+    assert 6 in dict(fields(Consumer(daemon.consumers).call("QueryServiceState", (1, 1))[1]))
+    assert b"no such session" in member.call("CloneSession", (1, 1))[2]
+
+    path = Path(daemon.folder.name, "by-path")
+    member.enable((1, pb((1, 64))), (8, 1), (29, str(path)))
+    assert "output_path is only" in member.ended() and not path.exists()
+    config = f'{BUFFER} duration_ms: 10 write_into_file: true output_path: "{path}"'
+    daemon.client("--txt", "-c", "-", input=config)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600 and path.stat().st_size
+    owner = Consumer(daemon.consumers)
+    owner.enable((1, pb((1, 64))), (8, 1), (29, str(path)))
+    assert "File exists" in owner.ended()
+    daemon.close()
+
+
+@pytest.mark.plain
+def test_chromium_records_as_under_traced(daemon, tmp_path_factory):
+    need_root()
+    stock = under_traced(tmp_path_factory.mktemp("s"))
+    common, _, _ = facts(stock)
+    stock_problems = stock.problems()
+
+    client = daemon.begin("buffers { size_kb: 65536 }" + EVENTS)
+    process = start("unshare", "-n", *browser("profile"), env=daemon.env)
+    await_page(process)
+    client.stop()
+    process.stop()
+    _, every_name, processes = facts(healthy("trace", allow=list(stock_problems)))
+    assert common and common <= every_name and processes >= 4
