@@ -24,7 +24,7 @@ class Perfetto:
 
 
 @contextlib.contextmanager
-def _private_tracefs() -> Iterator[tuple[str, ...]]:
+def private_tracefs() -> Iterator[tuple[str, ...]]:
     """A command prefix under which a new ftrace instance, switched off, stands in for tracefs.
 
     traced_probes would otherwise reconfigure and clear the machine's main instance.
@@ -48,7 +48,7 @@ def perfetto(config: str, file: Path | str = "perfetto.pftrace") -> Iterator[Per
     recording.file.unlink(missing_ok=True)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        with_instance = stack.enter_context(_private_tracefs())
+        with_instance = stack.enter_context(private_tracefs())
         env = {f"PERFETTO_{side}_SOCK_NAME": str(folder / side)
                for side in ("PRODUCER", "CONSUMER")}
         recording.env = env

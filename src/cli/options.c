@@ -116,6 +116,21 @@ static struct kymo_error *explain(const struct syntax *syntax, const char *comma
                              name, nearest.best);
 }
 
+static const struct kymo_option *given[OPTIONS_MAX + 1];
+
+const struct kymo_option *const *kymo_options_given(void)
+{
+    return given;
+}
+
+static void note_given(const struct kymo_option *option)
+{
+    size_t i = 0;
+    while (i < OPTIONS_MAX - 1 && given[i] && given[i] != option)
+        i++;
+    given[i] = option;
+}
+
 struct kymo_error *kymo_options_parse(const struct kymo_option *const *tables, bool in_order,
                                       int argc, char **argv, int *first_operand)
 {
@@ -129,6 +144,7 @@ struct kymo_error *kymo_options_parse(const struct kymo_option *const *tables, b
         const struct kymo_option *option = find(&syntax, value);
         if (!option)
             return explain(&syntax, argv[0], argv[optind - 1]);
+        note_given(option);
         struct kymo_error *err = option->parse(optarg, option->place);
         if (err)
             return kymo_error_wrap(err, "--%s", option->name);

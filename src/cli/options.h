@@ -42,4 +42,7 @@ struct kymo_error *kymo_option_choose(const char *text, const char *const *names
 struct kymo_error *kymo_options_parse(const struct kymo_option *const *tables, bool in_order,
                                       int argc, char **argv, int *first_operand);
 
+/* The options that have been parsed, each once; ends with NULL. */
+const struct kymo_option *const *kymo_options_given(void);
+
 void kymo_options_print(const struct kymo_option *table, FILE *out);

@@ -26,6 +26,23 @@ static void warn(KYMO_UNUSED void *context, const char *text)
     kymo_say("warning: %s", text);
 }
 
+static struct kymo_error *check_options(void)
+{
+    static const char *const allowed[] = { "config", "output", "duration", "label",
+                                           "pid",    "cgroup", "all",      "user" };
+    for (const struct kymo_option *const *option = kymo_options_given(); *option; option++) {
+        size_t i = 0;
+        while (i < KYMO_COUNT(allowed) && strcmp(allowed[i], (*option)->name))
+            i++;
+        if (i == KYMO_COUNT(allowed))
+            return kymo_error_format(KYMO_ERROR_INVALID,
+                                     "--%s does not go with --config, which says what to record "
+                                     "and how; drop one of them",
+                                     (*option)->name);
+    }
+    return NULL;
+}
+
 static struct kymo_error *read_config(const char *path, Kymo__Tc__TraceConfig **out)
 {
     bool is_input = strcmp(path, "-") == 0;
@@ -190,7 +207,9 @@ struct kymo_error *kymo_record_config(const char *path, const char *output_path,
                                       int *status)
 {
     KYMO_AUTO(drop_config) Kymo__Tc__TraceConfig *config = NULL;
-    struct kymo_error *err = read_config(path, &config);
+    struct kymo_error *err = check_options();
+    if (!err)
+        err = read_config(path, &config);
     if (err || (err = check_memory(config) ?: check_triggers(config, *operands)))
         return err;
     KYMO_AUTO_FREE char *configured_path = config->output_path ? strdup(config->output_path) : NULL;

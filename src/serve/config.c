@@ -72,7 +72,8 @@ static void find_gaps(const ProtobufCMessage *message, const char *prefix,
             continue;
         if (field->flags & PROTOBUF_C_FIELD_FLAG_DEPRECATED) {
             kymo_warn(warnings, "ignoring %s%s, which kymo does not support", prefix, field->name);
-        } else if (field->type == PROTOBUF_C_TYPE_MESSAGE) {
+        } else if (field->type == PROTOBUF_C_TYPE_MESSAGE &&
+                   field->descriptor != &kymo__tc__opaque__descriptor) {
             char path[256];
             snprintf(path, sizeof(path), "%s%s.", prefix, field->name);
             const ProtobufCMessage *const *children = member(message, field->offset);
@@ -135,7 +136,7 @@ struct kymo_error *kymo_config_parse(const char *name, struct kymo_buffer *conte
     struct kymo_error *err = kymo_text_format_parse(&format, text, contents->size, &wire);
     if (!err)
         err = kymo_config_unpack(wire.data, wire.size, out);
-    for (size_t i = 0; !err && i < (*out)->n_data_sources; i++)
+    for (size_t i = 0; !err && *out && i < (*out)->n_data_sources; i++)
         warn_of_skipped_sections((*out)->data_sources[i]->config, warnings);
     return err;
 }

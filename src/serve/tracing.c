@@ -280,25 +280,25 @@ static struct kymo_error *set_up(struct kymo_tracing *tracing)
                                  : kymo_error_no_memory();
 }
 
-/* Takes the config. `*out` needs destroying even after a failure. */
-static struct kymo_error *create_empty(const struct kymo_tracing_options *options,
-                                       Kymo__Tc__TraceConfig *config, struct kymo_tracing **out)
+/* Takes the config. NULL when out of memory. */
+static struct kymo_tracing *allocate(const struct kymo_tracing_options *options,
+                                     Kymo__Tc__TraceConfig *config)
 {
-    if (!(*out = calloc(1, sizeof(**out)))) {
+    struct kymo_tracing *tracing = malloc(sizeof(*tracing));
+    if (tracing)
+        *tracing = (struct kymo_tracing){ .config = config, .options = *options };
+    else
         kymo_config_destroy(config);
-        return kymo_error_no_memory();
-    }
-    (*out)->options = *options;
-    (*out)->config = config;
-    struct kymo_error *err = kymo_config_check(config);
-    return err ? err : set_up(*out);
+    return tracing;
 }
 
 struct kymo_error *kymo_tracing_create(const struct kymo_tracing_options *options,
                                        Kymo__Tc__TraceConfig *config, struct kymo_tracing **out)
 {
-    struct kymo_error *err = create_empty(options, config, out);
-    struct kymo_tracing *tracing = *out;
+    struct kymo_tracing *tracing = *out = allocate(options, config);
+    if (!tracing)
+        return kymo_error_no_memory();
+    struct kymo_error *err = set_up(tracing);
     if (!err) {
         kymo_config_find_gaps(&config->base, &tracing->warnings);
         struct kymo_port_recording_options callbacks = {
@@ -351,7 +351,9 @@ struct kymo_error *kymo_tracing_clone(const struct kymo_tracing *from,
     struct kymo_error *err = kymo_config_unpack(bytes.data, bytes.size, &config);
     if (err)
         return err;
-    if ((err = create_empty(options, config, out)))
+    if (!(*out = allocate(options, config)))
+        return kymo_error_no_memory();
+    if ((err = set_up(*out)))
         kymo_tracing_destroy(KYMO_TAKE_PTR(*out));
     else
         copy_contents(*out, from);

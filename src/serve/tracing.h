@@ -104,7 +104,7 @@ struct kymo_tracing {
     bool lists_cpus, prepared, probes_run, out_of_patience, opening_noted, written;
 };
 
-/* Takes the config, even on failure. Producers are set up, but nothing starts. */
+/* Takes the config, a checked one, even on failure. Producers are set up, but nothing starts. */
 struct kymo_error *kymo_tracing_create(const struct kymo_tracing_options *options,
                                        Kymo__Tc__TraceConfig *config, struct kymo_tracing **out);
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import perfetto_mock
 import pytest
-from harness import ROOT, kymo, need_program, need_root, record, run
+from harness import (ROOT, Trace, kymo, need_program, need_root, program, record, run, start,
+                     wait_until)
 from serve_support import BUFFER, EVENTS, source
 
 COUNT = "select count(*) from slice where name = ?"
@@ -86,3 +87,23 @@ def test_mistakes_run_nothing(config, complaint):
     Path("config").write_text(config)
     assert complaint in kymo("record", "-c", "config", "--", "touch", "ran", status=125).stderr
     assert os.listdir() == ["config"]
+
+
+def test_options_that_the_config_overrides_are_refused():
+    result = kymo("record", "-c", "-", "-F", 10, "--", "true", input=BUFFER, status=125)
+    assert "--frequency does not go with --config" in result.stderr
+
+
+def test_process_target_with_a_trigger():
+    sleeper = start("sleep", 600)
+    Path("config").write_text(
+        BUFFER + MEMINFO + "trigger_config { trigger_mode: START_TRACING trigger_timeout_ms: 60000 "
+        'triggers { name: "go" stop_delay_ms: 50 } }')
+    name = f"@kymo-test-{os.getpid()}"
+    recorder = start(program("kymo"), "record", "-c", "config", "-o", "trace", "-p", sleeper.pid,
+                     env={"PERFETTO_PRODUCER_SOCK_NAME": name})
+    wait_until(lambda: name in Path("/proc/net/unix").read_text(), "the producer socket")
+    producer = perfetto_mock.Producer(name)
+    producer.call("ActivateTriggers", (1, "go"))
+    recorder.wait()
+    assert Trace("trace").value(COUNT, "go") == 1 and sleeper.alive()

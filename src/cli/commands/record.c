@@ -201,6 +201,7 @@ const struct kymo_command kymo_command_record = {
     .examples = "  kymo record -- ./server --port 8080\n"
                 "  kymo record -o build.pftrace -- make -j8\n"
                 "  sudo kymo record -d 10s -p 1234\n"
+                "  sudo kymo record -c perfetto.txtpb -o trace.pftrace\n"
                 "  sudo kymo record -a --rotate 100M --sources sched,procs\n",
     .options = { options, kymo_session_options, kymo_target_options, kymo_source_set_options },
     .runs_command = true,
