@@ -4,10 +4,12 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "base/map.h"
 #include "recorder/catalog.h"
 #include "recorder/drainer.h"
 
-#define NOTES_MAX 64
+/* For each format, so that weeks of notes on programs leave room for any other note. */
+#define NOTES_OF_A_KIND 16
 
 /* Sources may report on a task this long after its exit. */
 #define NAMES_KEPT_NS KYMO_SECOND
@@ -27,6 +29,7 @@ struct kymo_recorder {
 
     uint64_t start_ns, watermark_ns;
     struct kymo_intern notes;
+    struct kymo_map notes_by_format;
 };
 
 static void reduce(void *context)
@@ -94,6 +97,7 @@ void kymo_recorder_destroy(struct kymo_recorder *recorder)
     kymo_bell_deinit(&recorder->bell);
     kymo_catalog_destroy(recorder->catalog);
     kymo_intern_deinit(&recorder->notes);
+    kymo_map_deinit(&recorder->notes_by_format);
     free(recorder);
 }
 
@@ -201,8 +205,17 @@ void kymo_recorder_note(struct kymo_recorder *recorder, const char *format, ...)
     va_start(args, format);
     vsnprintf(note, sizeof(note), format, args);
     va_end(args);
-    if (recorder->notes.starts.count < NOTES_MAX)
-        kymo_intern_add(&recorder->notes, note, strlen(note), NULL);
+
+    uint64_t count = kymo_map_get_number(&recorder->notes_by_format, (uintptr_t)format);
+    bool added;
+    if (count == NOTES_OF_A_KIND ||
+        !kymo_intern_add(&recorder->notes, note, strlen(note), &added) || !added)
+        return;
+    kymo_map_put_number(&recorder->notes_by_format, (uintptr_t)format, ++count);
+    if (count == NOTES_OF_A_KIND) {
+        static const char last[] = "further notes of that kind are left out";
+        kymo_intern_add(&recorder->notes, last, sizeof(last) - 1, NULL);
+    }
 }
 
 void kymo_recorder_fire(struct kymo_recorder *recorder, const struct kymo_trigger *trigger)

@@ -146,10 +146,32 @@ TEST(a_stalled_loop_or_disk_does_not_stop_draining_and_loss_adds_up)
     event_base_free(rig.loop);
 }
 
+TEST(notes_of_one_kind_leave_room_for_others)
+{
+    struct event_base *loop = event_base_new();
+    struct kymo_target target = { .kind = KYMO_TARGET_PROCESS, .pid = getpid() };
+    struct kymo_recorder *recorder;
+    assert_ok(
+        kymo_recorder_create(&(struct kymo_recorder_options){ loop, &target, NULL }, &recorder));
+    for (int i = 0; i < 1000; i++)
+        kymo_recorder_note(recorder, "program %d", i / 2);
+    kymo_recorder_note(recorder, "something else");
+
+    const struct kymo_intern *notes = kymo_recorder_notes(recorder);
+    assert_int_equal(notes->starts.count, 18);
+    assert_string_equal(kymo_intern_get(notes, 16, NULL), "program 15");
+    assert_string_equal(kymo_intern_get(notes, 17, NULL),
+                        "further notes of that kind are left out");
+    assert_string_equal(kymo_intern_get(notes, 18, NULL), "something else");
+    kymo_recorder_destroy(recorder);
+    event_base_free(loop);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_stalled_loop_or_disk_does_not_stop_draining_and_loss_adds_up),
+        cmocka_unit_test(notes_of_one_kind_leave_room_for_others),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
