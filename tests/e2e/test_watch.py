@@ -227,7 +227,8 @@ def test_only_the_owner_can_snap(nobody):
 
 @pytest.mark.plain
 def test_memory_is_reserved_up_front():
-    assert Watch("--memory=48M").status()["resident_bytes"] > 48 << 20
+    status = Path(f"/proc/{Watch('--memory=48M').process.pid}/status").read_text()
+    assert int(re.search(r"^RssAnon:\s+(\d+) kB", status, re.M)[1]) > (48 + 8) << 10
 
 
 def test_a_trigger_that_nothing_watches_is_an_error():

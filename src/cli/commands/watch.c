@@ -6,6 +6,9 @@
 #include "cli/reserve.h"
 #include "cli/watch_status.h"
 
+/* What the sources take from the heap as they start, which would come out of the history's. */
+#define WORKING_MEMORY (8 * KYMO_MIB)
+
 static const char *dir, *hook_program;
 static uint64_t keep_ns = 30 * KYMO_SECOND, after_ns = 2 * KYMO_SECOND;
 static uint64_t cooldown_ns = 60 * KYMO_SECOND;
@@ -161,7 +164,7 @@ static struct kymo_error *watch_target(struct watch *watch, int *status)
 {
     struct kymo_session *session = &watch->session;
     kymo_launch_shield_from_oom();
-    kymo_heap_reserve(memory);
+    kymo_heap_reserve(memory + WORKING_MEMORY);
     struct kymo_error *err = kymo_session_open(session);
     if (err)
         return err;
