@@ -10,7 +10,6 @@ from benchlib import (Process, Row, interleave, median, perfetto, program, run, 
                       wait_until)
 
 ROUNDS = 3
-SCHED = ("--sources", "sched", "--sched-backend", "ftrace")
 SCHED_EVENTS = ("sched/sched_switch", "sched/sched_waking", "sched/sched_wakeup_new")
 # Perfetto has no message for these, so both write them in the generic form.
 GENERIC_EVENTS = ("syscalls/sys_enter_read", "syscalls/sys_exit_read", "syscalls/sys_enter_write",
@@ -63,15 +62,23 @@ def compare(measure: str, options: Sequence[object], source: str, events: Sequen
     return row, our_size, their_size
 
 
-def bench_sched() -> Iterator[Row]:
+def sched_rows(backend: str) -> Iterator[Row]:
     for method, extra, share in (("none", "", 0.4),
                                  ("deflate", "compression_type: COMPRESSION_TYPE_DEFLATE", 0.33)):
-        row, ours, theirs = compare(f"CPU per scheduling event, {method}",
-                                    (*SCHED, "--compress", method), "sched", SCHED_EVENTS,
-                                    load("pingpong", 200_000), share, extra)
+        options = ("--sources", "sched", "--sched-backend", backend, "--compress", method)
+        row, ours, theirs = compare(f"CPU per scheduling event, {backend}, {method}", options,
+                                    "sched", SCHED_EVENTS, load("pingpong", 600_000), share, extra)
         yield row
-        yield Row(f"File per scheduling event, {method}", ours, "B", {"Perfetto": theirs},
-                  at_most=theirs * 1.2)
+        yield Row(f"File per scheduling event, {backend}, {method}", ours, "B",
+                  {"Perfetto": theirs}, at_most=theirs * 1.2)
+
+
+def bench_sched_bpf() -> Iterator[Row]:
+    return sched_rows("bpf")
+
+
+def bench_sched() -> Iterator[Row]:
+    return sched_rows("ftrace")
 
 
 def watched(backend: str, workload: Sequence[object]) -> Cost:

@@ -17,6 +17,7 @@
 #define KYMO_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define KYMO_PRINTF(text, first) __attribute__((format(printf, text, first)))
 #define KYMO_UNUSED __attribute__((unused))
+#define KYMO_ALWAYS_INLINE static inline __attribute__((always_inline))
 
 /* Calls `function(&variable)` when the variable leaves scope. */
 #define KYMO_AUTO(function) __attribute__((cleanup(function)))

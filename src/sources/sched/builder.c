@@ -3,14 +3,6 @@
 #include <stdio.h>
 
 #include "recorder/catalog.h"
-#include "sources/sched/lane.h"
-#include "sources/sched/wait_rules.h"
-
-struct kymo_sched_builder {
-    struct kymo_source *source;
-    KYMO_ARRAY(struct kymo_lane) lanes; /* by CPU */
-    struct kymo_wait_rules *waits;      /* NULL when no rule is about them */
-};
 
 struct kymo_error *kymo_sched_builder_create(struct kymo_source *source, bool sees_wakings,
                                              struct kymo_sched_builder **out)
@@ -43,9 +35,8 @@ void kymo_sched_builder_start(struct kymo_sched_builder *builder)
         kymo_wait_rules_start(builder->waits);
 }
 
-/* Out of memory, it counts `events` as lost and returns NULL. */
-__attribute__((cold)) static struct kymo_lane *add_lane(struct kymo_sched_builder *builder,
-                                                        unsigned cpu, uint64_t events)
+struct kymo_lane *kymo_sched_builder_add_lane(struct kymo_sched_builder *builder, unsigned cpu,
+                                              uint64_t events)
 {
     while (cpu >= builder->lanes.count) {
         struct kymo_lane lane = { .cpu = (unsigned)builder->lanes.count };
@@ -55,12 +46,6 @@ __attribute__((cold)) static struct kymo_lane *add_lane(struct kymo_sched_builde
         }
     }
     return &builder->lanes.items[cpu];
-}
-
-static inline struct kymo_lane *lane_of(struct kymo_sched_builder *builder, unsigned cpu,
-                                        uint64_t events)
-{
-    return cpu < builder->lanes.count ? &builder->lanes.items[cpu] : add_lane(builder, cpu, events);
 }
 
 static void name_tasks(struct kymo_sched_builder *builder, struct kymo_sched_block *block)
@@ -79,7 +64,8 @@ static void name_tasks(struct kymo_sched_builder *builder, struct kymo_sched_blo
     }
 }
 
-static void publish(struct kymo_sched_builder *builder, struct kymo_lane *lane, uint64_t time_ns)
+void kymo_sched_builder_publish(struct kymo_sched_builder *builder, struct kymo_lane *lane,
+                                uint64_t time_ns)
 {
     struct kymo_block *block = kymo_lane_seal(lane, time_ns);
     if (!block)
@@ -88,49 +74,16 @@ static void publish(struct kymo_sched_builder *builder, struct kymo_lane *lane, 
     kymo_source_publish(builder->source, block);
 }
 
-static inline void publish_if_full(struct kymo_sched_builder *builder, struct kymo_lane *lane)
-{
-    if (KYMO_UNLIKELY(kymo_lane_is_full(lane)))
-        publish(builder, lane, 0);
-}
-
-void kymo_sched_builder_switch(struct kymo_sched_builder *builder, unsigned cpu,
-                               const struct kymo_switch *event)
-{
-    struct kymo_lane *lane = lane_of(builder, cpu, 1);
-    if (!lane)
-        return;
-    if (KYMO_UNLIKELY(builder->waits)) {
-        pid_t current = lane->running_since_ns ? lane->running_tid : 0;
-        kymo_wait_rules_switch(builder->waits, cpu, event,
-                               event->prev.tid == KYMO_TID_CURRENT ? current : event->prev.tid);
-    }
-    kymo_lane_switch(lane, event);
-    publish_if_full(builder, lane);
-}
-
-void kymo_sched_builder_waking(struct kymo_sched_builder *builder, unsigned cpu,
-                               const struct kymo_waking *event)
-{
-    struct kymo_lane *lane = lane_of(builder, cpu, 1);
-    if (!lane)
-        return;
-    if (KYMO_UNLIKELY(builder->waits))
-        kymo_wait_rules_waking(builder->waits, cpu, event);
-    kymo_lane_waking(lane, event);
-    publish_if_full(builder, lane);
-}
-
 void kymo_sched_builder_lose(struct kymo_sched_builder *builder, unsigned cpu, uint64_t time_ns,
                              uint64_t events)
 {
-    struct kymo_lane *lane = lane_of(builder, cpu, events);
+    struct kymo_lane *lane = kymo_sched_builder_lane(builder, cpu, events);
     if (!lane)
         return;
     if (builder->waits)
         kymo_wait_rules_lose(builder->waits, cpu, time_ns);
     if (lane->events)
-        publish(builder, lane, 0);
+        kymo_sched_builder_publish(builder, lane, 0);
     kymo_lane_lose(lane, events);
 }
 
@@ -145,6 +98,6 @@ void kymo_sched_builder_flush(struct kymo_sched_builder *builder, enum kymo_flus
         /* A thread may have had its CPU for the whole of a window, with no event to show it. */
         bool busy = flush == KYMO_FLUSH_SNAPSHOT && lane->running_since_ns && lane->running_tid;
         if (lane->events || lane->after_gap || busy)
-            publish(builder, lane, complete_ns);
+            kymo_sched_builder_publish(builder, lane, complete_ns);
     }
 }

@@ -9,54 +9,15 @@
  */
 #pragma once
 
-#include "base/proc.h"
-#include "recorder/source.h"
+#include "sources/sched/lane.h"
+#include "sources/sched/wait_rules.h"
 
-/* The state in which a thread leaves its CPU: the values of sched_switch since Linux 4.14. */
-enum kymo_task_state {
-    KYMO_TASK_RUNNABLE = 0,
-    KYMO_TASK_SLEEPING = 0x1,
-    KYMO_TASK_UNINTERRUPTIBLE = 0x2,
-    KYMO_TASK_STOPPED = 0x4,
-    KYMO_TASK_TRACED = 0x8,
-    KYMO_TASK_DEAD = 0x10,
-    KYMO_TASK_ZOMBIE = 0x20,
-    KYMO_TASK_PARKED = 0x40,
-    KYMO_TASK_IDLE = 0x80,
-    KYMO_TASK_PREEMPTED = 0x100,
+/* Private, but for the inline functions below. */
+struct kymo_sched_builder {
+    struct kymo_source *source;
+    KYMO_ARRAY(struct kymo_lane) lanes; /* by CPU */
+    struct kymo_wait_rules *waits;      /* NULL when no rule is about them */
 };
-
-/* For `prev.tid` and `waker_tid`: whichever thread the CPU's last switch brought in. */
-#define KYMO_TID_CURRENT (-1)
-
-struct kymo_task {
-    pid_t tid;        /* 0 is the idle task */
-    int32_t priority; /* the kernel's: 120 is nice 0 */
-    /* KYMO_TASK_NAME_SIZE readable bytes; or NULL, and the catalog is asked once for each block. */
-    const char *name;
-};
-
-struct kymo_switch {
-    uint64_t time_ns;
-    struct kymo_task prev, next;
-    uint32_t prev_state; /* an enum kymo_task_state */
-};
-
-enum kymo_waking_context {
-    KYMO_WAKING_BY_TASK,
-    KYMO_WAKING_BY_HARDIRQ,
-    KYMO_WAKING_BY_SOFTIRQ,
-};
-
-struct kymo_waking {
-    uint64_t time_ns;
-    struct kymo_task task;
-    pid_t waker_tid;
-    uint32_t target_cpu;
-    enum kymo_waking_context context;
-};
-
-struct kymo_sched_builder;
 
 /* Without `sees_wakings`, a sleep lasts until the thread runs, and only preemption is runnable. */
 struct kymo_error *kymo_sched_builder_create(struct kymo_source *source, bool sees_wakings,
@@ -65,11 +26,6 @@ void kymo_sched_builder_destroy(struct kymo_sched_builder *builder);
 
 /* Call once events flow. Marks the rules as watched and finds the threads that already wait. */
 void kymo_sched_builder_start(struct kymo_sched_builder *builder);
-
-void kymo_sched_builder_switch(struct kymo_sched_builder *builder, unsigned cpu,
-                               const struct kymo_switch *event);
-void kymo_sched_builder_waking(struct kymo_sched_builder *builder, unsigned cpu,
-                               const struct kymo_waking *event);
 
 /* A gap in this CPU's events, which ends at about `time_ns`. `events` may be 0 if unknown. */
 void kymo_sched_builder_lose(struct kymo_sched_builder *builder, unsigned cpu, uint64_t time_ns,
@@ -81,3 +37,49 @@ void kymo_sched_builder_lose(struct kymo_sched_builder *builder, unsigned cpu, u
  */
 void kymo_sched_builder_flush(struct kymo_sched_builder *builder, enum kymo_flush flush,
                               uint64_t complete_ns);
+
+/* The rare paths of what follows. Out of memory, the first counts `events` as lost. */
+struct kymo_lane *kymo_sched_builder_add_lane(struct kymo_sched_builder *builder, unsigned cpu,
+                                              uint64_t events);
+void kymo_sched_builder_publish(struct kymo_sched_builder *builder, struct kymo_lane *lane,
+                                uint64_t time_ns);
+
+static inline struct kymo_lane *kymo_sched_builder_lane(struct kymo_sched_builder *builder,
+                                                        unsigned cpu, uint64_t events)
+{
+    return cpu < builder->lanes.count ? &builder->lanes.items[cpu]
+                                      : kymo_sched_builder_add_lane(builder, cpu, events);
+}
+
+/* These two are inline, and lend out only copies, so that an event can stay in registers. */
+KYMO_ALWAYS_INLINE void kymo_sched_builder_switch(struct kymo_sched_builder *builder, unsigned cpu,
+                                                  const struct kymo_switch *event)
+{
+    struct kymo_lane *lane = kymo_sched_builder_lane(builder, cpu, 1);
+    if (!lane)
+        return;
+    if (KYMO_UNLIKELY(builder->waits)) {
+        pid_t current = lane->running_since_ns ? lane->running_tid : 0;
+        struct kymo_switch copy = *event;
+        kymo_wait_rules_switch(builder->waits, cpu, &copy,
+                               event->prev.tid == KYMO_TID_CURRENT ? current : event->prev.tid);
+    }
+    kymo_lane_switch(lane, event);
+    if (KYMO_UNLIKELY(kymo_lane_is_full(lane)))
+        kymo_sched_builder_publish(builder, lane, 0);
+}
+
+KYMO_ALWAYS_INLINE void kymo_sched_builder_waking(struct kymo_sched_builder *builder, unsigned cpu,
+                                                  const struct kymo_waking *event)
+{
+    struct kymo_lane *lane = kymo_sched_builder_lane(builder, cpu, 1);
+    if (!lane)
+        return;
+    if (KYMO_UNLIKELY(builder->waits)) {
+        struct kymo_waking copy = *event;
+        kymo_wait_rules_waking(builder->waits, cpu, &copy);
+    }
+    kymo_lane_waking(lane, event);
+    if (KYMO_UNLIKELY(kymo_lane_is_full(lane)))
+        kymo_sched_builder_publish(builder, lane, 0);
+}

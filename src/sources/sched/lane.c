@@ -7,19 +7,19 @@ void kymo_lane_deinit(struct kymo_lane *lane)
     free(lane->tasks.items);
 }
 
-uint32_t kymo_lane_add_task(struct kymo_lane *lane, const struct kymo_task *task)
+uint32_t kymo_lane_add_task(struct kymo_lane *lane, struct kymo_task task)
 {
-    uint64_t place = kymo_map_get_number(&lane->places, (uint32_t)task->tid) - 1;
-    if (!kymo_lane_has_task(lane, place, task)) {
-        struct kymo_sched_task added = { task->tid, task->priority, "" };
-        if (task->name)
-            memcpy(added.name, task->name, KYMO_TASK_NAME_SIZE);
+    uint64_t place = kymo_map_get_number(&lane->places, (uint32_t)task.tid) - 1;
+    if (!kymo_lane_has_task(lane, place, &task)) {
+        struct kymo_sched_task added = { task.tid, task.priority, "" };
+        if (task.name)
+            memcpy(added.name, task.name, KYMO_TASK_NAME_SIZE);
         place = lane->tasks.count;
         if (!KYMO_ARRAY_PUSH(&lane->tasks, added) ||
-            !kymo_map_put_number(&lane->places, (uint32_t)task->tid, place + 1))
+            !kymo_map_put_number(&lane->places, (uint32_t)task.tid, place + 1))
             lane->records.failed = true;
     }
-    return lane->recent[(uint8_t)task->tid] = (uint16_t)place;
+    return lane->recent[(uint8_t)task.tid] = (uint16_t)place;
 }
 
 void kymo_lane_note_running(struct kymo_lane *lane, uint32_t running)
@@ -94,6 +94,6 @@ struct kymo_block *kymo_lane_seal(struct kymo_lane *lane, uint64_t time_ns)
     lane->opened_since_ns = lane->running_since_ns;
     if (lane->opened_since_ns)
         lane->running_place = kymo_lane_add_task(
-            lane, &(struct kymo_task){ running.tid, running.priority, running.name });
+            lane, (struct kymo_task){ running.tid, running.priority, running.name });
     return block ? &block->header : NULL;
 }

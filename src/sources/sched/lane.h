@@ -42,7 +42,7 @@ static inline bool kymo_lane_is_full(const struct kymo_lane *lane)
 }
 
 /* The rare paths of what follows, which is inline because it runs for every event. */
-uint32_t kymo_lane_add_task(struct kymo_lane *lane, const struct kymo_task *task);
+uint32_t kymo_lane_add_task(struct kymo_lane *lane, struct kymo_task task);
 void kymo_lane_note_running(struct kymo_lane *lane, uint32_t running);
 void kymo_lane_pass_time(struct kymo_lane *lane, uint64_t time_ns);
 
@@ -56,11 +56,11 @@ static inline bool kymo_lane_has_task(const struct kymo_lane *lane, uint64_t pla
            (!task->name || !memcmp(known->name, task->name, KYMO_TASK_NAME_SIZE));
 }
 
-static inline uint32_t kymo_lane_place(struct kymo_lane *lane, const struct kymo_task *task)
+KYMO_ALWAYS_INLINE uint32_t kymo_lane_place(struct kymo_lane *lane, const struct kymo_task *task)
 {
     uint32_t place = lane->recent[(uint8_t)task->tid];
     return KYMO_LIKELY(kymo_lane_has_task(lane, place, task)) ? place
-                                                              : kymo_lane_add_task(lane, task);
+                                                              : kymo_lane_add_task(lane, *task);
 }
 
 static inline void kymo_lane_put(struct kymo_lane *lane, uint64_t record)
@@ -72,8 +72,8 @@ static inline void kymo_lane_put(struct kymo_lane *lane, uint64_t record)
     memcpy(at, &record, sizeof(record));
 }
 
-static inline void kymo_lane_put_event(struct kymo_lane *lane, unsigned kind, uint32_t place,
-                                       uint32_t detail, uint64_t time_ns)
+KYMO_ALWAYS_INLINE void kymo_lane_put_event(struct kymo_lane *lane, unsigned kind, uint32_t place,
+                                            uint32_t detail, uint64_t time_ns)
 {
     uint64_t delta_ns = time_ns - lane->last_ns;
     if (KYMO_UNLIKELY(delta_ns > KYMO_SCHED_MAX_DELTA_NS || !lane->events)) {
@@ -92,12 +92,12 @@ static inline bool kymo_lane_is_running(const struct kymo_lane *lane, pid_t tid)
     return lane->running_since_ns && (tid == lane->running_tid || tid == KYMO_TID_CURRENT);
 }
 
-static inline void kymo_lane_switch(struct kymo_lane *lane, const struct kymo_switch *event)
+KYMO_ALWAYS_INLINE void kymo_lane_switch(struct kymo_lane *lane, const struct kymo_switch *event)
 {
     if (KYMO_UNLIKELY(!kymo_lane_is_running(lane, event->prev.tid))) {
         static const struct kymo_task idle = { 0, 120, NULL };
         bool unknown = event->prev.tid == KYMO_TID_CURRENT;
-        kymo_lane_note_running(lane, kymo_lane_add_task(lane, unknown ? &idle : &event->prev));
+        kymo_lane_note_running(lane, kymo_lane_add_task(lane, unknown ? idle : event->prev));
     }
     lane->running_place = kymo_lane_place(lane, &event->next);
     lane->running_tid = event->next.tid;
@@ -106,7 +106,7 @@ static inline void kymo_lane_switch(struct kymo_lane *lane, const struct kymo_sw
     lane->running_since_ns = lane->last_ns;
 }
 
-static inline void kymo_lane_waking(struct kymo_lane *lane, const struct kymo_waking *event)
+KYMO_ALWAYS_INLINE void kymo_lane_waking(struct kymo_lane *lane, const struct kymo_waking *event)
 {
     if (KYMO_UNLIKELY(!kymo_lane_is_running(lane, event->waker_tid)))
         kymo_lane_note_running(lane, (uint32_t)KYMO_MAX(event->waker_tid, 0));

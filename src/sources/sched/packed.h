@@ -6,7 +6,7 @@
  */
 #pragma once
 
-#include "sources/sched/builder.h"
+#include "sources/sched/event.h"
 
 /* An event's record, from the low bits: kind, task, state left or CPU woken on, time since the
  * last. */

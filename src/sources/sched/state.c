@@ -1,6 +1,6 @@
 #include "sources/sched/state.h"
 
-#include "sources/sched/builder.h"
+#include "sources/sched/event.h"
 
 struct kymo_state_map kymo_state_map_parse(const char *print)
 {

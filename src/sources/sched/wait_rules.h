@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "sources/sched/builder.h"
+#include "sources/sched/event.h"
 
 struct kymo_wait_rules;
 
