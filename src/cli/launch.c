@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include "base/file.h"
@@ -43,6 +44,30 @@ struct kymo_error *kymo_launch_prepare(int *signal_fd)
     sigaddset(&signals, SIGXFSZ);
     sigprocmask(SIG_BLOCK, &signals, &inherited.mask);
     return NULL;
+}
+
+enum kymo_signal kymo_launch_next_signal(const struct kymo_launch *launch, int signal_fd)
+{
+    struct signalfd_siginfo signal;
+    if (read(signal_fd, &signal, sizeof(signal)) != sizeof(signal))
+        return KYMO_SIGNAL_NONE;
+    int number = (int)signal.ssi_signo;
+    if (number == SIGCHLD)
+        return KYMO_SIGNAL_CHILD;
+    if (number == SIGUSR1 || number == SIGUSR2)
+        return number == SIGUSR1 ? KYMO_SIGNAL_RESUME : KYMO_SIGNAL_PAUSE;
+
+    /* The terminal signals the whole process group, so the command has had those already. */
+    bool from_terminal = signal.ssi_code == SI_KERNEL && number != SIGHUP;
+    if (launch->pid && !from_terminal)
+        kill(launch->pid, number);
+    return KYMO_SIGNAL_STOP;
+}
+
+struct kymo_error *kymo_launch_follow(pid_t pid, int *fd)
+{
+    *fd = (int)syscall(SYS_pidfd_open, pid, 0);
+    return *fd < 0 ? kymo_error_from_errno(errno, "cannot follow process %d", pid) : NULL;
 }
 
 void kymo_launch_shield_from_oom(void)
@@ -209,8 +234,16 @@ bool kymo_launch_reap(struct kymo_launch *launch, bool block)
     return !launch->pid;
 }
 
+void kymo_launch_time_out(struct kymo_launch *launch)
+{
+    launch->timed_out = !kymo_launch_reap(launch, false);
+    if (launch->timed_out)
+        kill(launch->pid, SIGTERM);
+}
+
 int kymo_launch_status(const struct kymo_launch *launch)
 {
-    int status = launch->wait_status;
-    return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    int raw = launch->wait_status;
+    int status = WIFSIGNALED(raw) ? 128 + WTERMSIG(raw) : WEXITSTATUS(raw);
+    return launch->timed_out && status == 128 + SIGTERM ? 0 : status;
 }

@@ -15,6 +15,7 @@ struct kymo_launch {
     int gate;  /* while the child waits */
     const char *program;
     int wait_status; /* once reaped */
+    bool timed_out;
 };
 
 /*
@@ -22,6 +23,20 @@ struct kymo_launch {
  * reports them (interrupt, quit, terminate, hang-up, child, and the two user signals).
  */
 struct kymo_error *kymo_launch_prepare(int *signal_fd);
+
+enum kymo_signal {
+    KYMO_SIGNAL_NONE,
+    KYMO_SIGNAL_CHILD,
+    KYMO_SIGNAL_PAUSE,
+    KYMO_SIGNAL_RESUME,
+    KYMO_SIGNAL_STOP,
+};
+
+/* Takes the next signal, without waiting. One that asks to stop is passed on to the command. */
+enum kymo_signal kymo_launch_next_signal(const struct kymo_launch *launch, int signal_fd);
+
+/* Gives a descriptor that becomes readable when any process `pid` has ended. */
+struct kymo_error *kymo_launch_follow(pid_t pid, int *fd);
 
 /* Forks a child, as `user`, that waits to exec `argv`. `environment` holds NAME=VALUE settings. */
 struct kymo_error *kymo_launch_fork(struct kymo_launch *launch, char *const *argv,
@@ -37,7 +52,10 @@ void kymo_launch_cancel(struct kymo_launch *launch);
 /* Whether the command has ended. With `block`, waits until it has. */
 bool kymo_launch_reap(struct kymo_launch *launch, bool block);
 
-/* A reaped command's status as a shell gives it: 128 + N after signal N. */
+/* Sends SIGTERM to a command that is still running when its time is up. */
+void kymo_launch_time_out(struct kymo_launch *launch);
+
+/* A reaped command's status as a shell gives it: 128 + N after signal N, but 0 after that one. */
 int kymo_launch_status(const struct kymo_launch *launch);
 
 /* Puts kymo last in the OOM killer's order, where allowed. Commands do not inherit it. */

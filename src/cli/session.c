@@ -1,8 +1,6 @@
 #include "cli/session.h"
 
 #include <event2/event.h>
-#include <sys/signalfd.h>
-#include <sys/syscall.h>
 
 #include "cli/command.h"
 #include "cli/reserve.h"
@@ -26,7 +24,7 @@ struct kymo_error *kymo_option_memory(const char *text, void *place)
     return err;
 }
 
-static struct kymo_error *parse_duration(const char *text, void *place)
+struct kymo_error *kymo_option_time_limit(const char *text, void *place)
 {
     struct kymo_error *err = kymo_option_duration(text, place);
     if (!err && !*(uint64_t *)place)
@@ -58,7 +56,7 @@ static struct kymo_error *parse_label(const char *text, void *place)
 
 const struct kymo_option kymo_session_options[] = {
     { "duration", 'd', "DURATION", "stop after this long, and send a command SIGTERM",
-      parse_duration, &duration_ns },
+      kymo_option_time_limit, &duration_ns },
     { "compress", 0, "METHOD", "deflate (default), zstd (needs Perfetto v58) or none",
       parse_compression, &compression },
     { "label", 0, "KEY=VALUE", "store this in the trace; repeatable", parse_label, &labels },
@@ -92,13 +90,8 @@ static void on_linger(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, vo
     check_command(session);
 }
 
-static void on_stop_signal(struct kymo_session *session, const struct signalfd_siginfo *signal)
+static void on_stop_signal(struct kymo_session *session)
 {
-    /* The terminal signals the whole process group, so the command has had those already. */
-    bool from_terminal = signal->ssi_code == SI_KERNEL && signal->ssi_signo != SIGHUP;
-    if (session->launch.pid && !from_terminal)
-        kill(session->launch.pid, (int)signal->ssi_signo);
-
     if (session->running && session->launch.pid && !session->told_to_stop)
         arm(session->on_deadline, GRACE_NS);
     else if (session->running)
@@ -109,15 +102,15 @@ static void on_stop_signal(struct kymo_session *session, const struct signalfd_s
 static void on_signal(evutil_socket_t fd, KYMO_UNUSED short what, void *context)
 {
     struct kymo_session *session = context;
-    for (struct signalfd_siginfo signal; read(fd, &signal, sizeof(signal)) == sizeof(signal);) {
-        if (signal.ssi_signo == SIGCHLD && session->on_child)
+    for (enum kymo_signal signal; (signal = kymo_launch_next_signal(&session->launch, fd));) {
+        if (signal == KYMO_SIGNAL_CHILD && session->on_child)
             session->on_child(session->context);
-        if (signal.ssi_signo == SIGCHLD)
+        if (signal == KYMO_SIGNAL_CHILD)
             check_command(session);
-        else if (signal.ssi_signo != SIGUSR1 && signal.ssi_signo != SIGUSR2)
-            on_stop_signal(session, &signal);
+        else if (signal == KYMO_SIGNAL_STOP)
+            on_stop_signal(session);
         else if (session->running)
-            kymo_recorder_pause(session->recorder, signal.ssi_signo == SIGUSR2, kymo_clock_now());
+            kymo_recorder_pause(session->recorder, signal == KYMO_SIGNAL_PAUSE, kymo_clock_now());
     }
 }
 
@@ -136,9 +129,9 @@ static void on_process_exit(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short wh
 
 static struct kymo_error *watch_process(struct kymo_session *session)
 {
-    session->process_fd = (int)syscall(SYS_pidfd_open, session->target.pid, 0);
-    if (session->process_fd < 0)
-        return kymo_error_from_errno(errno, "cannot follow process %d", session->target.pid);
+    struct kymo_error *err = kymo_launch_follow(session->target.pid, &session->process_fd);
+    if (err)
+        return err;
     session->on_process =
         event_new(session->loop, session->process_fd, EV_READ, on_process_exit, session);
     if (!session->on_process || event_add(session->on_process, NULL))
@@ -248,13 +241,12 @@ void kymo_session_end(struct kymo_session *session, struct kymo_error *err, int 
     /* A command may run on for long, and the sources must not cost it anything. */
     kymo_recorder_destroy(KYMO_TAKE_PTR(session->recorder));
     struct kymo_launch *launch = &session->launch;
-    bool ended_by_us = session->timed_out && !kymo_launch_reap(launch, false);
-    if (ended_by_us)
-        kill(launch->pid, SIGTERM);
+    if (session->timed_out)
+        kymo_launch_time_out(launch);
     while (!kymo_launch_reap(launch, false))
         event_base_dispatch(session->loop);
 
-    if (!*status && !(ended_by_us && kymo_launch_status(launch) == 128 + SIGTERM))
+    if (!*status)
         *status = kymo_launch_status(launch);
 }
 

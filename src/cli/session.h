@@ -16,6 +16,9 @@ extern const struct kymo_option kymo_session_options[];
 /* Parses --memory into a uint64_t. */
 struct kymo_error *kymo_option_memory(const char *text, void *place);
 
+/* Parses -d into a uint64_t of nanoseconds, which is not 0. */
+struct kymo_error *kymo_option_time_limit(const char *text, void *place);
+
 struct kymo_session {
     struct kymo_target target;
     struct kymo_user user;

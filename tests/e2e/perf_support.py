@@ -83,14 +83,18 @@ class Recording(Workload):
         self.tell(signal.SIGCONT)
 
     def tell(self, number):
-        """Sends kymo a signal, and waits until it has done all that there is to do."""
-        self.process.signal(number)
-        status = Path(f"/proc/{self.process.pid}/status")
-        wait_until(lambda: "ShdPnd:\t0000000000000000" in status.read_text(), "a signal's delivery")
-        wait_until(lambda: thread_states(self.process.pid) == {"S"}, "kymo to be idle")
+        tell(self.process, number)
 
     def trace(self):
         return Trace("trace", self.finish()).assert_healthy()
+
+
+def tell(process, number):
+    """Sends kymo a signal, and waits until it has done all that there is to do."""
+    process.signal(number)
+    status = Path(f"/proc/{process.pid}/status")
+    wait_until(lambda: "ShdPnd:\t0000000000000000" in status.read_text(), "a signal's delivery")
+    wait_until(lambda: thread_states(process.pid) == {"S"}, "kymo to be idle")
 
 
 def thread_states(pid):

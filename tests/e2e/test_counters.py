@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import kymo, need, need_program, need_root, program, record, start, wait_until
-from perf_support import WORKLOAD, Workload, counter_totals, open_files
+from perf_support import WORKLOAD, Workload, counter_totals, open_files, tell
 
 CALLS = "syscalls:sys_enter_getppid"
 
@@ -63,7 +63,19 @@ def test_a_duration_ends_the_command():
     assert report["target"] == "sleep 100" and report["elapsed_ns"] >= 50e6
 
 
+def test_signals_pause_and_resume_counting_and_one_to_stop_reaches_the_command():
+    need_root()
+    workload = Workload(program("kymo"), "stat", "--json", "-e", CALLS, "--", WORKLOAD)
+    workload.do("call=1")
+    tell(workload.process, signal.SIGUSR2)
+    workload.do("call=2", "children=4")
+    tell(workload.process, signal.SIGUSR1)
+    workload.do("call=8")
+    assert totals(workload.process.stop(signal.SIGTERM, status=128 + signal.SIGTERM)) == [1 + 8]
+
+
 def test_mistakes_are_explained():
+    assert "longer than zero" in kymo("stat", "-d", "0s", "--", "true", status=125).stderr
     assert "did you mean cycles?" in kymo("stat", "-e", "cylces", "--", "true", status=125).stderr
     assert "cannot run" in kymo("stat", "--", "./missing", status=127).stderr
     assert "no event" in kymo("record", "--counters", "nope", "--", "true", status=125).stderr

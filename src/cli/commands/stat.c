@@ -1,11 +1,8 @@
 /* kymo stat: totals of perf events over a whole process family. */
 #include <poll.h>
-#include <sys/signalfd.h>
-#include <sys/syscall.h>
 
 #include "cli/command.h"
-#include "cli/launch.h"
-
+#include "cli/session.h"
 #include "cli/stat_report.h"
 #include "recorder/source.h"
 #include "sources/perf/monitor.h"
@@ -22,7 +19,7 @@ static const struct kymo_option options[] = {
     { "event", 'e', "LIST", "count these, separated by commas; repeatable", kymo_option_texts,
       &lists },
     { "duration", 'd', "DURATION", "stop after this long, and send a command SIGTERM",
-      kymo_option_duration, &duration_ns },
+      kymo_option_time_limit, &duration_ns },
     { "json", 0, NULL, "print one line of JSON to standard output, after the command's own",
       kymo_option_flag, &json },
     { 0 },
@@ -85,7 +82,7 @@ static struct kymo_error *choose_events(struct counting *counting)
 static struct kymo_error *prepare(struct counting *counting, char **operands)
 {
     struct kymo_target *target = &counting->target;
-    struct kymo_error *err = kymo_target_resolve(operands, false, target, &counting->user);
+    struct kymo_error *err = kymo_target_resolve(operands, NULL, target, &counting->user);
     if (!err)
         err = kymo_launch_prepare(&counting->signal_fd);
     if (!err)
@@ -94,10 +91,10 @@ static struct kymo_error *prepare(struct counting *counting, char **operands)
         err = kymo_launch_fork(&counting->launch, target->argv, NULL, 0, &counting->user);
         target->pid = counting->launch.pid;
     }
+    if (!err && target->pid)
+        err = kymo_launch_follow(target->pid, &counting->process_fd);
     if (err)
         return err;
-    if (target->pid && (counting->process_fd = (int)syscall(SYS_pidfd_open, target->pid, 0)) < 0)
-        return kymo_error_from_errno(errno, "cannot follow process %d", target->pid);
 
     struct kymo_monitor_config config = { .target = target,
                                           .events = counting->events.items,
@@ -110,17 +107,11 @@ static struct kymo_error *prepare(struct counting *counting, char **operands)
 static bool handle_signals(struct counting *counting)
 {
     bool stop = false;
-    struct signalfd_siginfo signal;
-    while (read(counting->signal_fd, &signal, sizeof(signal)) == sizeof(signal)) {
-        int number = (int)signal.ssi_signo;
-        /* The terminal signals the whole process group, so the command has had those already. */
-        bool from_terminal = signal.ssi_code == SI_KERNEL && number != SIGHUP;
-        if (number == SIGUSR1 || number == SIGUSR2)
-            kymo_monitor_set_enabled(counting->monitor, number == SIGUSR1);
-        else if (number != SIGCHLD && !counting->launch.pid)
-            stop = true;
-        else if (number != SIGCHLD && !from_terminal)
-            kill(counting->launch.pid, number);
+    enum kymo_signal signal;
+    while ((signal = kymo_launch_next_signal(&counting->launch, counting->signal_fd))) {
+        if (signal == KYMO_SIGNAL_PAUSE || signal == KYMO_SIGNAL_RESUME)
+            kymo_monitor_set_enabled(counting->monitor, signal == KYMO_SIGNAL_RESUME);
+        stop |= signal == KYMO_SIGNAL_STOP && !counting->launch.pid;
     }
     return stop;
 }
@@ -181,12 +172,11 @@ static struct kymo_error *run(char **operands, int *status)
     if (!counting.launch.pid)
         return err;
     if (!ended) {
-        kill(counting.launch.pid, SIGTERM);
+        kymo_launch_time_out(&counting.launch);
         wait_for_end(&counting, UINT64_MAX);
     }
     kymo_launch_reap(&counting.launch, true);
-    if (ended || kymo_launch_status(&counting.launch) != 128 + SIGTERM)
-        *status = kymo_launch_status(&counting.launch);
+    *status = kymo_launch_status(&counting.launch);
     return err;
 }
 
