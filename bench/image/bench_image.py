@@ -40,7 +40,7 @@ def bench_fill() -> Iterator[Row]:
     # Were the fill quadratic, an add would take four times as long.
     small = median(times["small"])
     yield Row("Add, filling 1,000,000 sections", median(times["large"]), "ns",
-              {"filling 250,000": small}, at_most=small * 2)
+              {"filling 250,000": small}, at_most=small * 1.5)
 
 
 def first_name_ms(file: str, address: str) -> float:
