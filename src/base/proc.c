@@ -8,10 +8,13 @@
 
 #include "base/array.h"
 #include "base/clock.h"
+#include "base/file.h"
+#include "base/units.h"
 
 /* The kernel gives its first pid namespace this inode number. */
 #define FIRST_PID_NAMESPACE 0xEFFFFFFCU
 #define FLAG_EXITING 0x4U
+#define MAX_FILE (256 * KYMO_MIB)
 
 static struct kymo_namespaces namespaces;
 
@@ -83,6 +86,19 @@ size_t kymo_proc_read(pid_t pid, pid_t tid, const char *name, char *text, size_t
 {
     KYMO_AUTO_CLOSE int fd = kymo_proc_open(pid, tid, name);
     return read_text(fd, text, capacity);
+}
+
+char *kymo_proc_read_all(pid_t pid, pid_t tid, const char *name, struct kymo_buffer *out)
+{
+    KYMO_AUTO_CLOSE int dir = kymo_proc_open(pid, tid, ".");
+    if (dir < 0)
+        return NULL;
+    struct kymo_error *err = kymo_file_read(dir, name, MAX_FILE, out);
+    if (!err)
+        kymo_buffer_append(out, "", 1);
+    char *text = err || out->failed ? NULL : (char *)out->data;
+    kymo_error_destroy(err);
+    return text;
 }
 
 bool kymo_task_stat_parse(const char *text, struct kymo_task_stat *out)

@@ -52,6 +52,9 @@ int kymo_proc_open(pid_t pid, pid_t tid, const char *name);
 /* Reads the start of that file and ends it with a NUL. Returns its length; 0 on failure. */
 size_t kymo_proc_read(pid_t pid, pid_t tid, const char *name, char *text, size_t capacity);
 
+/* Replaces the contents of `out` with all of that file, and returns its text; NULL on failure. */
+char *kymo_proc_read_all(pid_t pid, pid_t tid, const char *name, struct kymo_buffer *out);
+
 bool kymo_task_stat_parse(const char *text, struct kymo_task_stat *out);
 bool kymo_task_stat_read(pid_t pid, pid_t tid, struct kymo_task_stat *out);
 bool kymo_task_status_parse(const char *text, struct kymo_task_status *out);

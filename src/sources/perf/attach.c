@@ -7,11 +7,9 @@
  */
 #include "sources/perf/attach.h"
 
-#include <stdio.h>
 #include <sys/ioctl.h>
 
 #include "base/clock.h"
-#include "base/file.h"
 #include "base/map.h"
 #include "base/proc.h"
 #include "base/units.h"
@@ -68,20 +66,9 @@ static void run_deinit(struct run *run)
     kymo_buffer_deinit(&run->text);
 }
 
-/* NULL if the thread is gone. */
-static const char *read_thread_file(struct run *run, pid_t tid, const char *name)
-{
-    char path[64];
-    snprintf(path, sizeof(path), "/proc/%d/task/%d/%s", tid, tid, name);
-    struct kymo_error *err = kymo_file_read(AT_FDCWD, path, 64 * KYMO_MIB, &run->text);
-    const char *text = err ? NULL : kymo_buffer_text(&run->text);
-    kymo_error_destroy(err);
-    return text;
-}
-
 static bool list_children(struct run *run, pid_t tid, struct kymo_pids *processes)
 {
-    const char *text = read_thread_file(run, tid, "children");
+    const char *text = kymo_proc_read_all(tid, tid, "children", &run->text);
     for (char *end; text; text = end) {
         pid_t child = (pid_t)strtol(text, &end, 10);
         if (!child)
@@ -208,16 +195,16 @@ static void pause_briefly(void)
 }
 
 /* Whether a thread has yet to spend any time on a CPU. */
-static bool is_newborn(struct run *run, pid_t tid)
+static bool is_newborn(pid_t tid)
 {
-    const char *text = read_thread_file(run, tid, "schedstat");
-    return text && text[0] == '0';
+    char text[2];
+    return kymo_proc_read(tid, tid, "schedstat", text, sizeof(text)) && text[0] == '0';
 }
 
 /* Sets `*changed` unless the thread has inherited every event. */
 static struct kymo_error *settle(struct run *run, pid_t tid, uint64_t deadline_ns, bool *changed)
 {
-    while (run->witnesses.count && is_newborn(run, tid) && kymo_clock_now() < deadline_ns) {
+    while (run->witnesses.count && is_newborn(tid) && kymo_clock_now() < deadline_ns) {
         hear_witnesses(run);
         pause_briefly();
     }
