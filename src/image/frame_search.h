@@ -7,13 +7,13 @@
 #pragma once
 
 #include "base/cursor.h"
-#include "image/space.h"
+#include "image/rules.h"
 
 /* `stack` holds the bytes from `frame`'s stack pointer up. Sets the frame pointer's offset there.
  */
 bool kymo_frame_search(struct kymo_space *space, struct kymo_frame frame, struct kymo_cursor stack,
                        uint64_t *offset);
 
-/* The same for a function that keeps no frame pointer: sets its return address's offset. */
+/* The same for a function that keeps no frame pointer: sets the rule that leaves it. */
 bool kymo_frame_search_bare(struct kymo_space *space, struct kymo_frame frame, bool is_leaf,
-                            struct kymo_cursor stack, uint64_t *offset);
+                            struct kymo_cursor stack, struct kymo_rule *rule);

@@ -177,6 +177,12 @@ bool kymo_returns_from_signal(unsigned machine, const uint8_t *code)
     return STARTS_WITH(code, x86) || STARTS_WITH(code + 1, x86);
 }
 
+bool kymo_starts_thread(const uint8_t *end)
+{
+    return STARTS_WITH(end - 6,
+                       "\x31\xed\x5f\x41\xff\xd1"); /* xor %ebp, %ebp; pop %rdi; call *%r9 */
+}
+
 /* Spots the instructions before a frame pointer is set up and after it is taken down. */
 static struct kymo_rule rule_from_code(unsigned machine, const uint8_t *code)
 {
@@ -215,7 +221,8 @@ static struct kymo_rule compile(struct kymo_rule_table *rules, uint64_t address)
     kymo_image_read(image, address - TRAMPOLINE_BYTES, before, sizeof(before));
     if (kymo_returns_from_signal(machine, code) || kymo_returns_from_signal(machine, before))
         return signal_frame(machine);
-    if (image->layout.entry && address - image->layout.entry < ENTRY_CODE_BYTES)
+    if ((image->layout.entry && address - image->layout.entry < ENTRY_CODE_BYTES) ||
+        (machine == EM_X86_64 && kymo_starts_thread(before + TRAMPOLINE_BYTES + 1)))
         return (struct kymo_rule){ .kind = KYMO_RULE_OUTERMOST };
     for (size_t i = 0; i < rules->plt_count; i++)
         if (address - rules->plts[i].start < rules->plts[i].size)

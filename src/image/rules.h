@@ -60,3 +60,6 @@ struct kymo_rule kymo_rule_frameless(unsigned machine, int32_t pushed);
 
 /* Whether `code` calls rt_sigreturn, at its first byte or its second. */
 bool kymo_returns_from_signal(unsigned machine, const uint8_t *code);
+
+/* Whether the six bytes before `end` are the call by which x86-64 musl starts a thread. */
+bool kymo_starts_thread(const uint8_t *end);

@@ -218,16 +218,15 @@ static struct kymo_cursor rest_of_stack(const struct walk *walk)
 /* Assembly, start files and musl often have no CFI, and no frame pointer either. */
 static void guess_rule(struct walk *walk)
 {
-    uint64_t caller, offset;
+    uint64_t caller;
     struct kymo_term above_fp = { 8, KYMO_BASE_FP, true };
     enum outcome outcome = evaluate(walk, above_fp, &caller);
-    if (outcome == PAST_COPY || (walk->followed_fp && !walk->bases[KYMO_BASE_FP]) ||
-        (outcome == STEPPED && kymo_space_find(walk->space, caller)) ||
-        !kymo_frame_search_bare(walk->space, walk->frame, walk->interrupted, rest_of_stack(walk),
-                                &offset))
+    if ((walk->followed_fp && (outcome == PAST_COPY || !walk->bases[KYMO_BASE_FP])) ||
+        (outcome == STEPPED && kymo_space_find(walk->space, caller)))
         return;
-    walk->guessed_rule = kymo_rule_frameless(EM_X86_64, (int32_t)offset);
-    walk->rule = &walk->guessed_rule;
+    if (kymo_frame_search_bare(walk->space, walk->frame, walk->interrupted, rest_of_stack(walk),
+                               &walk->guessed_rule))
+        walk->rule = &walk->guessed_rule;
 }
 
 static bool recover_fp(struct walk *walk)

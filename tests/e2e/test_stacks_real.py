@@ -1,10 +1,12 @@
 """Stacks of programs that were not written for these tests."""
 
+import platform
 from pathlib import Path
 
 import pytest
 
-from harness import Trace, need_program, need_root, program, record, run, start, wait_until
+from harness import (ROOT, Trace, need, need_program, need_root, program, record, run, start,
+                     wait_until)
 from perf_support import assert_share, attach, count, samples
 
 pytestmark = pytest.mark.plain
@@ -27,6 +29,25 @@ def test_gcc():
     found = [sample for sample in samples(trace) if sample.thread == "cc1plus"]
     assert_share(found, ";main;toplev::main", 0.9)
     assert count(found, ";c_parse_file") > 0
+
+
+@pytest.mark.parametrize("options, root", [
+    (None, ";start_thread;"),
+    (["-static"], ";__clone;start;"),
+    ([], ";?;?;"),
+    (["-fno-omit-frame-pointer"], ";?;?;"),
+], ids=["glibc", "static musl", "stripped musl", "stripped musl under frame pointers"])
+def test_a_thread_is_unwound_through_the_c_library(options, root):
+    built = program("perf-library-calls")
+    if options is not None:
+        need(platform.machine() == "x86_64", "musl is unwound on x86-64 only")
+        built = "./musl"
+        run(need_program("musl-gcc"), "-O2", *options, "-o", built,
+            ROOT / "tests/programs/perf/library_calls.c")
+    found = [sample for sample in samples(sample(built)) if sample.tid != sample.pid]
+    whole = [sample for sample in found if not sample.stack.startswith(";[")]
+    assert_share(whole, f"{root}work;sort_and_print;", 0.85, at_least=0.85 * len(found))
+    assert len(found) > 200
 
 
 def test_python_says_which_option_it_lacks():

@@ -21,6 +21,10 @@ foreach(name spin spun)
                           LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endforeach()
 
+# Tests build it again with musl.
+add_executable(perf-library-calls library_calls.c)
+kymo_make_plain(perf-library-calls Threads::Threads)
+
 perf_workload(perf-workload SOURCES spin.c COMPILE -fPIE LINK -pie LIBRARIES ${CMAKE_DL_LIBS})
 perf_workload(perf-fixed SOURCES spin.c COMPILE -fno-PIE -DNO_LIBRARIES LINK -no-pie)
 perf_workload(perf-static SOURCES spin.c COMPILE -DNO_LIBRARIES LINK -static)
