@@ -26,11 +26,21 @@ enum {
     KEY_MISSING
 };
 
+/* The task whose folder in /proc has the process's root and files. */
+static pid_t shown_task(const struct kymo_locator *locator)
+{
+    struct kymo_task_status status;
+    bool survives = locator->survivor && kymo_task_status_read(locator->survivor, &status) &&
+                    status.pid == locator->pid;
+    return survives ? locator->survivor : locator->pid;
+}
+
 void kymo_locator_refresh(struct kymo_locator *locator)
 {
     struct kymo_origins *origins = &locator->cache->origins;
     struct kymo_origin *origin =
-        locator->pid ? kymo_origin_of_process(origins, locator->pid, &locator->inner_pid) : NULL;
+        locator->pid ? kymo_origin_of_process(origins, shown_task(locator), &locator->inner_pid)
+                     : NULL;
     if (origin) {
         kymo_origin_unref(locator->origin);
         locator->origin = origin;
@@ -113,10 +123,10 @@ static int open_by(enum way way, const struct kymo_locator *locator,
     if (way != BY_OUTER_PATH && !kymo_namespaces()->own_proc)
         return -1;
     if (way == BY_MAP_FILES)
-        kymo_buffer_printf(&other, "/proc/%d/map_files/%" PRIx64 "-%" PRIx64, locator->pid,
+        kymo_buffer_printf(&other, "/proc/%d/map_files/%" PRIx64 "-%" PRIx64, shown_task(locator),
                            report->start, report->start + report->size);
     else if (way == BY_EXE)
-        kymo_buffer_printf(&other, "/proc/%d/exe", locator->pid);
+        kymo_buffer_printf(&other, "/proc/%d/exe", shown_task(locator));
     /* /proc/PID/maps spells paths from our root. Only the inode that was mapped is opened. */
     return kymo_open_regular(way == BY_OUTER_PATH ? path : kymo_buffer_text(&other), report->inode);
 }

@@ -12,6 +12,7 @@ struct kymo_locator {
     struct kymo_image_cache *cache;
     struct kymo_origin *origin; /* as last seen, or the parent's; NULL before that */
     pid_t pid, inner_pid;
+    pid_t survivor; /* a thread that outlived the main one, or 0 */
     uid_t user;
     uint64_t first_seen_ns; /* the time of its first mapping, or 0 */
 };

@@ -96,7 +96,7 @@ static bool read_rights(int process, struct view *view, pid_t *inner_pid)
     view->user = users[3];
     view->group = groups[3];
     view->group_count = read_numbers(status, "\nGroups:", view->groups, MAX_GROUPS);
-    size_t depth = read_numbers(status, "\nNSpid:", pids, KYMO_COUNT(pids));
+    size_t depth = read_numbers(status, "\nNStgid:", pids, KYMO_COUNT(pids));
     if (depth)
         *inner_pid = (pid_t)pids[depth - 1];
     return true;

@@ -1,14 +1,10 @@
 #include "image/space.h"
 
-#include <stdio.h>
 #include <sys/sysmacros.h>
 
-#include "base/file.h"
 #include "base/proc.h"
 #include "image/locate.h"
 #include "image/symbols.h"
-
-#define MAX_MAPS_FILE (256 * KYMO_MIB)
 
 /* Shared by a parent and its children until one of them changes it. */
 struct mappings {
@@ -233,21 +229,30 @@ static bool parse_maps_line(const char *line, struct kymo_mapping_report *report
     return true;
 }
 
+/* Once the main thread has exited, /proc shows the process only through another. */
+static char *read_maps(struct kymo_locator *locator, struct kymo_buffer *buffer)
+{
+    char *text = kymo_proc_read_all(locator->pid, 0, "maps", buffer);
+    struct kymo_pids threads = { 0 };
+    if (text && !*text && kymo_proc_list(locator->pid, &threads)) {
+        for (size_t i = 1; i < threads.count && !(text && *text); i++) {
+            locator->survivor = threads.items[i];
+            text = kymo_proc_read_all(locator->pid, locator->survivor, "maps", buffer);
+        }
+    }
+    free(threads.items);
+    return text;
+}
+
 struct kymo_error *kymo_space_load(struct kymo_space *space)
 {
-    if (!kymo_namespaces()->own_proc)
-        return kymo_error_format(KYMO_ERROR_NOT_FOUND, "/proc does not show this pid namespace");
-    char path[32];
-    (void)snprintf(path, sizeof(path), "/proc/%d/maps", space->locator.pid);
     KYMO_AUTO_BUFFER struct kymo_buffer text = { 0 };
-    struct kymo_error *err = kymo_file_read(AT_FDCWD, path, MAX_MAPS_FILE, &text);
-    if (err)
-        return err;
-    kymo_buffer_append(&text, "", 1);
-    if (text.failed)
-        return kymo_error_no_memory();
-
-    for (char *rest = (char *)text.data; rest;) {
+    char *rest = read_maps(&space->locator, &text);
+    if (!rest)
+        return kymo_error_format(KYMO_ERROR_NOT_FOUND,
+                                 "/proc does not show the mappings of process %d",
+                                 space->locator.pid);
+    while (rest) {
         struct kymo_mapping_report report;
         if (parse_maps_line(strsep(&rest, "\n"), &report) && !kymo_space_map(space, &report))
             return kymo_error_no_memory();

@@ -12,7 +12,7 @@ import pytest
 
 from harness import BIN, Trace, kymo, need_program, need_root, program, record, run, wait_until
 from perf_support import (MAIN_TO_SPIN, WORKLOAD, Recording, Workload, assert_share, attach, count,
-                          counter_totals, open_files, samples)
+                          counter_totals, open_files, samples, thread_states)
 
 # Each call=N step then gives exactly N samples.
 EACH_CALL = ("--sample-event", "syscalls:sys_enter_getppid")
@@ -281,6 +281,19 @@ def test_attaching_neither_misses_nor_doubles_threads_that_are_born_meanwhile():
     calls = collections.Counter(sample.tid for sample in found if ";run_leg;call;" in sample.stack)
     assert list(calls.values()) == [3] * 12
     assert len(found) == 3 * 12 + 5
+
+
+def test_a_process_whose_main_thread_has_exited_is_named():
+    shutil.copy(program("perf-fixed"), "app")
+    workload = Workload("./app")
+    os.unlink("app")
+    workload.process.send("abdicate=200\n")
+    wait_until(lambda: thread_states(workload.pid) == {"Z", "S"}, "the main thread to exit")
+    recorder = attach(program("kymo"), "record", "--sources", "stacks", "-o", "trace", "-p",
+                      workload.pid)
+    workload.finish()
+    found = samples(Trace("trace", recorder.wait()).assert_healthy())
+    assert_share(found, ";a;b;spin;", 0.9, at_least=150)
 
 
 @pytest.mark.parametrize("memlock_kib", [64, 8192])

@@ -218,6 +218,23 @@ static void finish(long times)
         sem_wait(&relay_finished);
 }
 
+static void *work_after_a_line(void *milliseconds)
+{
+    getchar();
+    return work(milliseconds);
+}
+
+/* The main thread exits. Another waits for a line of input, spins, and ends the process. */
+static void abdicate(long milliseconds)
+{
+    static long kept;
+    kept = milliseconds;
+    pthread_t heir;
+    if (pthread_create(&heir, NULL, work_after_a_line, &kept))
+        abort();
+    pthread_exit(NULL);
+}
+
 #ifdef INSTRUMENTED
 static void set_paused(long paused)
 {
@@ -265,6 +282,7 @@ static const struct {
     { "children=", children },
     { "rally=", rally },
     { "count=", count_up },
+    { "abdicate=", abdicate },
 };
 
 static inline __attribute__((always_inline)) void run_step(const char *step)
