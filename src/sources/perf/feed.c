@@ -8,6 +8,8 @@
 #include "sources/perf/queue.h"
 
 #define QUEUE_LIMIT (64 * KYMO_MIB)
+/* At a flight recorder's frequency, over a second of the largest samples. */
+#define WATCH_QUEUE_PER_CPU (4 * KYMO_MIB)
 /* A batch that is reduced while it is still in the CPU's cache. */
 #define QUEUE_BATCH (256 * KYMO_KIB)
 #define REDIRECT_SLICE_NS (20 * KYMO_MILLISECOND)
@@ -37,7 +39,7 @@ struct kymo_perf_feed {
     struct kymo_monitor *monitor;
     struct kymo_source *source;
     struct perf_event_attr attr;
-    size_t event_count, ring_limit;
+    size_t event_count, ring_limit, queue_limit;
     bool prompt, polls_bursts;
 
     pthread_mutex_t lock;
@@ -167,9 +169,16 @@ static struct kymo_error *use_ring(struct kymo_perf_feed *feed, struct ring *rin
     return err;
 }
 
+size_t kymo_perf_feed_queue_limit(bool watching, size_t cpus)
+{
+    return watching ? KYMO_MIN(cpus * WATCH_QUEUE_PER_CPU, QUEUE_LIMIT) : QUEUE_LIMIT;
+}
+
 struct kymo_error *kymo_perf_feed_start(struct kymo_perf_feed *feed, struct kymo_source *source)
 {
     feed->source = source;
+    feed->queue_limit = kymo_perf_feed_queue_limit(kymo_recorder_is_watching(source->recorder),
+                                                   kymo_monitor_cpus(feed->monitor)->count);
     struct kymo_error *err = NULL;
     for (struct ring *ring = SLIST_FIRST(&feed->rings); ring && !err; ring = SLIST_NEXT(ring, link))
         err = use_ring(feed, ring);
@@ -228,7 +237,7 @@ static void drain_ring(struct kymo_perf_feed *feed, struct ring *ring, struct ky
         bool tells_loss = valid && record.type == PERF_RECORD_LOST;
         if (tells_loss)
             ring->overflowed = batch->overflowed = true;
-        if (!valid || (batch->queue.bytes.size > QUEUE_LIMIT && !tells_loss) ||
+        if (!valid || (batch->queue.bytes.size > feed->queue_limit && !tells_loss) ||
             !kymo_perf_queue_push(&batch->queue, bytes, &record))
             batch->dropped++;
         kymo_perf_ring_pop(reader, size);

@@ -36,6 +36,9 @@ void kymo_perf_feed_destroy(struct kymo_perf_feed *feed);
 /* Opens the events and has `source` drained as the rings fill. The monitor's caveat is noted. */
 struct kymo_error *kymo_perf_feed_start(struct kymo_perf_feed *feed, struct kymo_source *source);
 
+/* How many bytes of records may wait for the loop thread. Further ones are counted as lost. */
+size_t kymo_perf_feed_queue_limit(bool watching, size_t cpus);
+
 /* Takes the records up to `drain->now_ns` out of the rings. */
 void kymo_perf_feed_drain(struct kymo_perf_feed *feed, struct kymo_drain *drain);
 

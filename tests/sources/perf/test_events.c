@@ -1,5 +1,6 @@
 #include "base/units.h"
 #include "sources/perf/event.h"
+#include "sources/perf/feed.h"
 #include "sources/perf/stacks.h"
 #include "unit.h"
 
@@ -82,6 +83,16 @@ TEST(rings_fit_the_machine_and_the_limit_on_locked_memory)
     }
 }
 
+static void a_flight_recorders_queue_holds_a_second_and_little_more(void **state)
+{
+    (void)state;
+    size_t second = 49 * KYMO_STACKS_MAX_COPY;
+    for (size_t cpus = 1; cpus <= 16; cpus++)
+        assert_in_range(kymo_perf_feed_queue_limit(true, cpus), cpus * second, 2 * cpus * second);
+    assert_int_equal(kymo_perf_feed_queue_limit(true, 256), 64 * KYMO_MIB);
+    assert_int_equal(kymo_perf_feed_queue_limit(false, 1), 64 * KYMO_MIB);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -89,6 +100,7 @@ int main(void)
         cmocka_unit_test(bad_lists_are_explained),
         cmocka_unit_test(a_hardware_event_is_opened_on_each_kind_of_core),
         cmocka_unit_test(rings_fit_the_machine_and_the_limit_on_locked_memory),
+        cmocka_unit_test(a_flight_recorders_queue_holds_a_second_and_little_more),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
