@@ -222,6 +222,15 @@ def test_lost_samples_are_counted_and_a_larger_ring_takes_over():
                        " where name = 'loss'") == lost
 
 
+def test_a_smaller_stack_lets_a_ring_hold_more_hits_of_a_tracepoint():
+    need_root()
+    recording = Recording(*EACH_CALL, "--stack-size", "2K", "--", *ONE_CPU, WORKLOAD)
+    recording.freeze()
+    recording.do("call=160")
+    recording.thaw()
+    assert recording.trace().result.summary["stacks"] == (160, 0)
+
+
 @pytest.mark.concurrent
 def test_pausing_switches_the_whole_family_and_its_future_members():
     need_root()

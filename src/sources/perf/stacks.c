@@ -250,14 +250,20 @@ static uint64_t usual_frequency(const struct kymo_recorder *recorder)
 
 /* The plan, with the frequency to use. */
 static struct kymo_stacks_sizes choose_sizes(struct kymo_recorder *recorder,
-                                             const struct kymo_stacks_options *options)
+                                             const struct kymo_stacks_options *options,
+                                             uint64_t period)
 {
     uint64_t wanted = options->frequency ? options->frequency : usual_frequency(recorder);
-    struct kymo_stacks_sizes sizes =
-        kymo_stacks_plan(wanted, options->stack_size, (size_t)sysconf(_SC_NPROCESSORS_CONF),
-                         kymo_perf_output_allowance());
+    size_t cpus = (size_t)sysconf(_SC_NPROCESSORS_CONF), allowance = kymo_perf_output_allowance();
+    struct kymo_stacks_sizes sizes = kymo_stacks_plan(wanted, options->stack_size, cpus, allowance);
     if (options->frequency)
         sizes.frequency = wanted;
+    if (period) {
+        /* Nothing bounds the rate, so a smaller stack must buy more samples, not a smaller ring. */
+        struct kymo_stacks_sizes usual = kymo_stacks_plan(wanted, 0, cpus, allowance);
+        sizes.ring = usual.ring;
+        sizes.ring_limit = usual.ring_limit;
+    }
     return sizes;
 }
 
@@ -271,7 +277,11 @@ static struct kymo_error *open_feed(struct stacks *stacks, struct kymo_recorder 
     if (err)
         return err;
 
-    struct kymo_stacks_sizes sizes = choose_sizes(recorder, options);
+    /* Each hit of a tracepoint is a sample, unless the user asks for fewer. */
+    bool every_hit =
+        stacks->events.items[0].attr.type == PERF_TYPE_TRACEPOINT && !options->frequency;
+    uint64_t period = KYMO_MAX(options->period, every_hit);
+    struct kymo_stacks_sizes sizes = choose_sizes(recorder, options, period);
     struct kymo_perf_feed_config config = {
         .target = kymo_recorder_target(recorder),
         .events = stacks->events.items,
@@ -281,9 +291,7 @@ static struct kymo_error *open_feed(struct stacks *stacks, struct kymo_recorder 
         .ring_limit = sizes.ring_limit,
     };
     KYMO_ARRAY_FOREACH(event, &stacks->events) {
-        /* Each hit of a tracepoint is a sample, unless the user asks for fewer. */
-        bool every_hit = event->attr.type == PERF_TYPE_TRACEPOINT && !options->frequency;
-        configure_event(event, sizes.frequency, KYMO_MAX(options->period, every_hit), sizes.stack);
+        configure_event(event, sizes.frequency, period, sizes.stack);
         if ((err = kymo_perf_event_check(event, config.target->kind)))
             return err;
     }
