@@ -187,13 +187,14 @@ static struct kymo_rule rule_from_prologue(const struct prologue *prologue, uint
     return rule;
 }
 
-static bool search_bare(struct kymo_space *space, struct function *function, bool is_leaf,
-                        struct kymo_cursor stack, struct kymo_rule *rule)
+static bool search_bare(struct kymo_space *space, struct function *function,
+                        const struct kymo_bare_frame *bare, struct kymo_rule *rule)
 {
+    struct kymo_cursor stack = bare->stack;
     bool is_named = function->name.size, is_first = true;
     struct prologue prologue = is_named ? prologue_so_far(function) : (struct prologue){ 0 };
     uint64_t last = is_named ? prologue.depth + SMALL_FRAME : MAX_BARE_FRAME;
-    if (prologue.depth >= kymo_cursor_left(&stack) && prologue.depth > SMALL_FRAME) {
+    if (!bare->fp_caller && prologue.depth > KYMO_MAX(kymo_cursor_left(&stack), SMALL_FRAME)) {
         *rule = rule_from_prologue(&prologue, prologue.depth); /* which cuts the stack here */
         return true;
     }
@@ -209,8 +210,9 @@ static bool search_bare(struct kymo_space *space, struct function *function, boo
             return true;
         }
         /* A stale address needs a slot that was never written, and a leaf's top two have none. */
-        if ((is_leaf && offset <= 8) || (call == STARTS_THREAD && is_first) ||
-            (call == CALLS_THIS && offset < SMALL_FRAME)) {
+        bool likely = (bare->is_leaf && offset <= 8) || (call == STARTS_THREAD && is_first) ||
+                      (call == CALLS_THIS && offset < SMALL_FRAME);
+        if (likely && !bare->fp_caller) {
             *rule = kymo_rule_frameless(EM_X86_64, (int32_t)offset);
             return true;
         }
@@ -219,13 +221,20 @@ static bool search_bare(struct kymo_space *space, struct function *function, boo
     return false;
 }
 
-bool kymo_frame_search_bare(struct kymo_space *space, struct kymo_frame frame, bool is_leaf,
-                            struct kymo_cursor stack, struct kymo_rule *rule)
+bool kymo_frame_search_bare(struct kymo_space *space, const struct kymo_bare_frame *bare,
+                            struct kymo_rule *rule)
 {
-    struct function function = { .frame = frame };
-    if (kymo_binary_symbol(frame.binary, frame.address, &function.name, &function.start))
+    struct function function = { .frame = bare->frame };
+    bool keeps_fp;
+    if (kymo_binary_symbol(bare->frame.binary, bare->frame.address, &function.name,
+                           &function.start)) {
         measure_frame(&function);
-    bool found = !function.sets_fp && search_bare(space, &function, is_leaf, stack, rule);
+        keeps_fp = function.sets_fp;
+    } else {
+        /* A file is mostly built one way, and the function that owns the record keeps one. */
+        keeps_fp = bare->fp_caller && bare->fp_caller->binary == bare->frame.binary;
+    }
+    bool found = !keeps_fp && search_bare(space, &function, bare, rule);
     kymo_buffer_deinit(&function.name);
     return found;
 }

@@ -14,6 +14,14 @@
 bool kymo_frame_search(struct kymo_space *space, struct kymo_frame frame, struct kymo_cursor stack,
                        uint64_t *offset);
 
-/* The same for a function that keeps no frame pointer: sets the rule that leaves it. */
-bool kymo_frame_search_bare(struct kymo_space *space, struct kymo_frame frame, bool is_leaf,
-                            struct kymo_cursor stack, struct kymo_rule *rule);
+/* A function that may keep no frame pointer. */
+struct kymo_bare_frame {
+    struct kymo_frame frame;
+    struct kymo_cursor stack; /* from its stack pointer up, and below a good frame pointer */
+    bool is_leaf;
+    const struct kymo_mapping *fp_caller; /* where a good frame pointer leads, or NULL */
+};
+
+/* Sets the rule that leaves it. False if it is better left by the frame pointer. */
+bool kymo_frame_search_bare(struct kymo_space *space, const struct kymo_bare_frame *bare,
+                            struct kymo_rule *rule);

@@ -215,17 +215,23 @@ static struct kymo_cursor rest_of_stack(const struct walk *walk)
     return stack;
 }
 
-/* Assembly, start files and musl often have no CFI, and no frame pointer either. */
+/*
+ * Assembly, start files and musl often have no CFI, and no frame pointer either. A good frame
+ * pointer may then be a caller's, and following it would leave out the frames in between.
+ */
 static void guess_rule(struct walk *walk)
 {
-    uint64_t caller;
-    struct kymo_term above_fp = { 8, KYMO_BASE_FP, true };
-    enum outcome outcome = evaluate(walk, above_fp, &caller);
-    if ((walk->followed_fp && (outcome == PAST_COPY || !walk->bases[KYMO_BASE_FP])) ||
-        (outcome == STEPPED && kymo_space_find(walk->space, caller)))
+    uint64_t caller, fp = walk->bases[KYMO_BASE_FP], sp = walk->bases[KYMO_BASE_SP];
+    enum outcome outcome = evaluate(walk, (struct kymo_term){ 8, KYMO_BASE_FP, true }, &caller);
+    const struct kymo_mapping *above =
+        outcome == STEPPED && fp >= sp ? kymo_space_find(walk->space, caller) : NULL;
+    if (walk->followed_fp && (above || outcome == PAST_COPY || !fp))
         return;
-    if (kymo_frame_search_bare(walk->space, walk->frame, walk->interrupted, rest_of_stack(walk),
-                               &walk->guessed_rule))
+
+    struct kymo_bare_frame bare = { walk->frame, rest_of_stack(walk), walk->interrupted, above };
+    if (above)
+        bare.stack.end = bare.stack.at + (fp - sp);
+    if (kymo_frame_search_bare(walk->space, &bare, &walk->guessed_rule))
         walk->rule = &walk->guessed_rule;
 }
 
