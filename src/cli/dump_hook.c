@@ -1,6 +1,7 @@
 #include "cli/dump_hook.h"
 
 #include <limits.h>
+#include <poll.h>
 #include <string.h>
 
 #include "cli/command.h"
@@ -29,10 +30,10 @@ struct kymo_error *kymo_option_program(const char *text, void *place)
                              text);
 }
 
-void kymo_dump_hook_reap(struct kymo_dump_hook *hook, bool block)
+void kymo_dump_hook_reap(struct kymo_dump_hook *hook)
 {
     for (struct kymo_launch *run = hook->running; run < hook->running + KYMO_HOOKS_MAX; run++)
-        if (run->pid && kymo_launch_reap(run, block) && kymo_launch_status(run))
+        if (run->pid && kymo_launch_reap(run, false) && kymo_launch_status(run))
             kymo_say("%s exited with status %d", hook->program, kymo_launch_status(run));
 }
 
@@ -56,4 +57,33 @@ void kymo_dump_hook_run(struct kymo_dump_hook *hook, const char *path)
     if (err)
         kymo_say("%s", err->message);
     kymo_error_destroy(err);
+}
+
+/* Sends the signal, unless it is 0, to each run that has not ended. Returns whether there is one.
+ */
+static bool signal_runs(struct kymo_dump_hook *hook, int signal)
+{
+    kymo_dump_hook_reap(hook);
+    bool any = false;
+    for (struct kymo_launch *run = hook->running; run < hook->running + KYMO_HOOKS_MAX; run++) {
+        any |= run->pid != 0;
+        if (run->pid && signal)
+            kill(run->pid, signal);
+    }
+    return any;
+}
+
+void kymo_dump_hook_finish(struct kymo_dump_hook *hook, int signal_fd)
+{
+    static const struct kymo_launch no_command;
+    for (int patience_ms = 1000; signal_runs(hook, 0);) {
+        if (poll(&(struct pollfd){ .fd = signal_fd, .events = POLLIN }, 1, patience_ms) == 0) {
+            kymo_say("waiting for %s to end; Ctrl-C stops it", hook->program);
+            patience_ms = -1;
+        }
+        if (kymo_launch_next_signal(&no_command, signal_fd) == KYMO_SIGNAL_STOP) {
+            signal_runs(hook, SIGTERM);
+            return;
+        }
+    }
 }

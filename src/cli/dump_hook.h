@@ -17,5 +17,8 @@ struct kymo_error *kymo_option_program(const char *text, void *place);
 /* Starts the program and does not wait for it. A failure is printed. */
 void kymo_dump_hook_run(struct kymo_dump_hook *hook, const char *path);
 
-/* Collects the runs that have ended, or with `block` all of them. */
-void kymo_dump_hook_reap(struct kymo_dump_hook *hook, bool block);
+/* Collects the runs that have ended. */
+void kymo_dump_hook_reap(struct kymo_dump_hook *hook);
+
+/* Waits for every run. A signal to stop ends the wait, and the runs get SIGTERM. */
+void kymo_dump_hook_finish(struct kymo_dump_hook *hook, int signal_fd);

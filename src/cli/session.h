@@ -27,12 +27,13 @@ struct kymo_session {
     struct kymo_preamble preamble;
     enum kymo_compression compression;
     struct kymo_launch launch;
+    int signal_fd;                   /* from kymo_launch_prepare() */
     void (*on_child)(void *context); /* optional: any child has ended */
     void *context;
 
     /* Private. */
     struct kymo_source_set sources;
-    int signal_fd, process_fd;
+    int process_fd;
     struct event *on_signal, *on_process, *on_deadline, *on_linger;
     bool running, told_to_stop, timed_out;
     unsigned lingered; /* polls since the command ended */

@@ -63,6 +63,13 @@ class Watch:
         return self.process.wait(status)
 
 
+def script(text, name="hook"):
+    path = Path(name).resolve()
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
 def saved():
     return [re.fullmatch(DUMP_NAME, name)[1] for name in sorted(os.listdir("dumps"))]
 
@@ -156,9 +163,7 @@ def test_a_storm_of_triggers_with_no_cooldown_stays_within_the_disk_limit():
 
 
 def test_the_hook_gets_the_path_through_no_shell():
-    hook = Path("hook; false").resolve()
-    hook.write_text('#!/bin/sh\nprintf "%s\\n" "$#" "$1" >given\n')
-    hook.chmod(0o755)
+    hook = script('printf "%s\\n" "$#" "$1" >given', "hook; false")
     kymo("watch", "--dir", "a $(b) c", "--on=exit", "--on-dump", hook, "--sources=spans", "true")
     dump, = Path("a $(b) c").resolve().iterdir()
     assert Path("given").read_text().splitlines() == ["1", str(dump)]
@@ -199,6 +204,16 @@ def test_snap_prints_a_path_that_opens_whatever_its_bytes():
         kymo("snap", "--dir", folder, stdout=printed)
     dump, = os.listdir(folder)
     assert Path("printed").read_bytes() == os.path.realpath(folder + b"/" + dump) + b"\n"
+
+
+def test_a_signal_ends_the_wait_for_a_stuck_hook():
+    hook = script("trap 'echo hook stopped' TERM; echo hook runs; while :; do sleep 0.1; done")
+    recorder = start(program("kymo"), "watch", "--dir=dumps", "--on=exit", "--on-dump", hook,
+                     "--sources=spans", "sh", "-c", "exit 3")
+    recorder.wait_for("hook runs")
+    recorder.wait_for("waiting for .* to end")
+    recorder.stop(signal.SIGTERM, status=3)
+    wait_until(lambda: "hook stopped" in recorder.stdout, "the hook to get the signal")
 
 
 def test_snap_and_status():

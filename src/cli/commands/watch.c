@@ -120,7 +120,7 @@ static void on_dump(void *context, const struct kymo_dump *dump)
 static void on_child(void *context)
 {
     struct watch *watch = context;
-    kymo_dump_hook_reap(&watch->hook, false);
+    kymo_dump_hook_reap(&watch->hook);
 }
 
 /* `crash_unseen` tells that no source watches for the command's crash. */
@@ -222,7 +222,7 @@ static struct kymo_error *run(char **operands, int *status)
         kymo_dump_folder_deinit(&watch.folder);
     }
     kymo_session_end(&watch.session, err, status);
-    kymo_dump_hook_reap(&watch.hook, true);
+    kymo_dump_hook_finish(&watch.hook, watch.session.signal_fd);
     kymo_session_deinit(&watch.session);
     return NULL;
 }
