@@ -43,9 +43,7 @@ static struct kymo_error *start(struct kymo_dump_hook *hook, const char *path)
         if (run->pid)
             continue;
         char *argv[] = { (char *)hook->program, (char *)path, NULL };
-        struct kymo_error *err = kymo_launch_fork(run, argv, NULL, 0, hook->user);
-        int status;
-        return err ? err : kymo_launch_release(run, &status);
+        return kymo_launch_aside(run, argv, hook->user);
     }
     return kymo_error_format(KYMO_ERROR_LIMIT, "did not run %s: its last %d runs have not ended",
                              hook->program, KYMO_HOOKS_MAX);

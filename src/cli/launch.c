@@ -91,6 +91,7 @@ struct plan {
     const struct kymo_user *user;
     gid_t groups[1024];
     int group_count;
+    bool without_input;
 };
 
 static void plan_deinit(struct plan *plan)
@@ -154,6 +155,10 @@ static _Noreturn void run_child(const struct plan *plan, int gate)
         KYMO_AUTO_CLOSE int fd = open(OOM_SETTING, O_WRONLY | O_CLOEXEC);
         kymo_fd_write_all(fd, inherited.oom_setting, strlen(inherited.oom_setting));
     }
+    if (plan->without_input) {
+        close(STDIN_FILENO);
+        open("/dev/null", O_RDONLY); /* takes the lowest number */
+    }
     setrlimit(RLIMIT_NOFILE, &inherited.files);
     signal(SIGCHLD, inherited.on_child);
 
@@ -176,14 +181,9 @@ static int read_errno(int gate)
     return TEMP_FAILURE_RETRY(read(gate, &errnum, sizeof(errnum))) == sizeof(errnum) ? errnum : 0;
 }
 
-struct kymo_error *kymo_launch_fork(struct kymo_launch *launch, char *const *argv,
-                                    char *const *environment, size_t environment_count,
-                                    const struct kymo_user *user)
+static struct kymo_error *fork_child(struct kymo_launch *launch, const struct plan *plan)
 {
-    KYMO_AUTO(plan_deinit) struct plan plan = { .argv = argv, .user = user };
-    if (!plan_environment(&plan, environment, environment_count))
-        return kymo_error_no_memory();
-
+    char *const *argv = plan->argv;
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
         return kymo_error_from_errno(errno, "cannot start %s", argv[0]);
@@ -191,7 +191,7 @@ struct kymo_error *kymo_launch_fork(struct kymo_launch *launch, char *const *arg
     pid_t pid = fork();
     if (pid == 0) {
         close(gate);
-        run_child(&plan, ends[1]);
+        run_child(plan, ends[1]);
     }
     kymo_close_fd(&ends[1]);
     if (pid < 0)
@@ -202,7 +202,27 @@ struct kymo_error *kymo_launch_fork(struct kymo_launch *launch, char *const *arg
     if (!errnum)
         return NULL;
     kymo_launch_cancel(launch);
-    return kymo_error_from_errno(errnum, "cannot become user %u to run %s", user->uid, argv[0]);
+    return kymo_error_from_errno(errnum, "cannot become user %u to run %s", plan->user->uid,
+                                 argv[0]);
+}
+
+struct kymo_error *kymo_launch_fork(struct kymo_launch *launch, char *const *argv,
+                                    char *const *environment, size_t environment_count,
+                                    const struct kymo_user *user)
+{
+    KYMO_AUTO(plan_deinit) struct plan plan = { .argv = argv, .user = user };
+    return plan_environment(&plan, environment, environment_count) ? fork_child(launch, &plan)
+                                                                   : kymo_error_no_memory();
+}
+
+struct kymo_error *kymo_launch_aside(struct kymo_launch *launch, char *const *argv,
+                                     const struct kymo_user *user)
+{
+    KYMO_AUTO(plan_deinit) struct plan plan = { .argv = argv, .user = user, .without_input = true };
+    struct kymo_error *err =
+        plan_environment(&plan, NULL, 0) ? fork_child(launch, &plan) : kymo_error_no_memory();
+    int status;
+    return err ? err : kymo_launch_release(launch, &status);
 }
 
 struct kymo_error *kymo_launch_release(struct kymo_launch *launch, int *status)

@@ -46,6 +46,10 @@ struct kymo_error *kymo_launch_fork(struct kymo_launch *launch, char *const *arg
 /* Lets the child exec. If it cannot, `*status` becomes 127 (not found) or 126, as in a shell. */
 struct kymo_error *kymo_launch_release(struct kymo_launch *launch, int *status);
 
+/* Starts a program that runs beside the command, and so gets none of the standard input. */
+struct kymo_error *kymo_launch_aside(struct kymo_launch *launch, char *const *argv,
+                                     const struct kymo_user *user);
+
 /* Ends a child that was never released. Harmless otherwise. */
 void kymo_launch_cancel(struct kymo_launch *launch);
 

@@ -216,6 +216,12 @@ def test_a_signal_ends_the_wait_for_a_stuck_hook():
     wait_until(lambda: "hook stopped" in recorder.stdout, "the hook to get the signal")
 
 
+def test_the_hook_takes_none_of_the_input():
+    kymo("watch", "--dir=dumps", "--on=exit", "--on-dump", script("cat >taken"), "--sources=spans",
+         "true", input="for the command")
+    assert Path("taken").read_text() == ""
+
+
 def test_snap_and_status():
     watch = Watch("--keep=1s")
     watch.order("sleep=1100", "spans=100")
