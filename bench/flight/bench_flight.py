@@ -12,7 +12,7 @@ from benchlib import (WITH_TRACEFS, Process, Row, interleave, median, need_progr
 MIB = 1 << 20
 
 # What docs/flight-recorder.md says that the recorder takes beside --memory.
-FIXED_MIB = 48
+FIXED_MIB = 72
 
 
 def watch(*orders: str) -> Process:
