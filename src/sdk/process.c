@@ -100,7 +100,7 @@ static bool announce(enum kymo_socket which, uint32_t number, uint64_t token, in
     return is_heard;
 }
 
-/* Joins the recording that `control` names, or else tells a machine-wide recorder. */
+/* Joins the recording that `control` names, or else tells the recorders that may want it. */
 static void join(struct kymo_control *control, int fd)
 {
     uint32_t recording = control->launched;
@@ -111,6 +111,11 @@ static void join(struct kymo_control *control, int fd)
         return;
     /* A recorder may have attached meanwhile, so take back only our own value. */
     atomic_compare_exchange_strong(&control->recording, &recording, 0);
+    /* All that may be left of a launcher is its process group. This hands nothing over. */
+    int peer =
+        getauxval(AT_SECURE) ? -1 : kymo_socket_connect(KYMO_SOCKET_GROUP, (uint32_t)getpgrp());
+    if (peer >= 0)
+        close(peer);
     if (!announce(KYMO_SOCKET_MACHINE, 0, 0, fd) && geteuid() != 0)
         announce(KYMO_SOCKET_MACHINE, geteuid(), 0, fd);
 }

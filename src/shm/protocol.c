@@ -71,7 +71,7 @@ bool kymo_categories_select(const char list[KYMO_CATEGORIES_SIZE], const char *c
 socklen_t kymo_socket_address(enum kymo_socket which, uint32_t number, struct sockaddr_un *out)
 {
     static const char names[][16] = { "kymo-recording-", "kymo-machine-", "kymo-bell-",
-                                      "kymo-door-" };
+                                      "kymo-door-", "kymo-group-" };
     *out = (struct sockaddr_un){ .sun_family = AF_UNIX };
     /* No snprintf: this runs after a fork and in signal handlers. */
     char *at = mempcpy(out->sun_path + 1, names[which], strlen(names[which]));

@@ -169,6 +169,9 @@ enum kymo_socket {
     KYMO_SOCKET_MACHINE,   /* SOCK_SEQPACKET, numbered by the user of a machine-wide recorder */
     KYMO_SOCKET_BELL,      /* SOCK_DGRAM, numbered by recorder: any datagram asks for a drain */
     KYMO_SOCKET_DOOR,      /* SOCK_DGRAM, numbered by recorder: the end of a pair, see below */
+    /* SOCK_SEQPACKET, numbered by the target's process group: connecting asks for a look in /proc
+     */
+    KYMO_SOCKET_GROUP,
 };
 
 /*

@@ -329,10 +329,24 @@ def test_a_program_without_our_environment_or_network_is_whole(wrapper):
 
 def test_a_program_that_cannot_announce_itself_is_found_with_a_note():
     puppet = Puppet(program("kymo"), "record", "-o", "t", "--sources", "spans", "--", "bash", "-c",
-                    'exec env -u KYMO_RECORDING "$@" 1023>&-', "-")
+                    'exec setsid env -i "$@" 1023>&-', "-")
     puppet.do("await on", "steps 10")
     result = puppet.finish()
     assert result.summary["spans"] == (20, 0) and "the first spans of" in result.stderr
+
+
+@pytest.mark.parametrize("recorder_sleeps", [False, True])
+def test_a_brief_program_that_cannot_announce_itself_is_noted(recorder_sleeps):
+    stop = "STOP" if recorder_sleeps else "CONT"
+    script = f'kill -{stop} $PPID; env -i "$0" brief 1023>&-; kill -CONT $PPID'
+    assert "the first spans of" in spans("bash", "-c", script, SCENES).result.stderr
+
+
+def test_a_stranger_in_the_commands_process_group_is_left_alone():
+    script = """mkfifo started ended
+        "$0" record --sources spans -- sh -c ': >started; : <ended' &
+        : <started; "$1" timed 10; : >ended; wait"""
+    assert run("sh", "-c", script, program("kymo"), SCENES).summary["spans"] == (0, 0)
 
 
 def test_the_innermost_recorder_gets_a_program_without_the_environment():
@@ -403,7 +417,7 @@ def test_whole_machine(guest):
         # Without its environment and door, the command falls to the machine's recorder at first.
         printf 'await on category mine begin claimed end -' |
             kymo record -o claim.pftrace --sources spans -- \\
-                bash -c 'exec env -i /run/scenes puppet 1023>&-'
+                bash -c 'exec setsid env -i /run/scenes puppet 1023>&-'
         kill -TERM $recorder
         wait $recorder
 

@@ -14,6 +14,13 @@ enum {
     BACKOFF_MAX = 7,
 };
 
+enum listener {
+    LISTENER_RECORDING,
+    LISTENER_MACHINE,
+    LISTENER_GROUP,
+    LISTENERS,
+};
+
 static const struct timeval hello_timeout = { .tv_sec = 10 };
 
 /* A connection whose hello has not come yet. */
@@ -44,7 +51,7 @@ struct kymo_finder {
     struct kymo_recorder *recorder;
     const struct kymo_terms *terms;
     struct kymo_finder_client client;
-    struct event *listeners[2], *door;
+    struct event *listeners[LISTENERS], *door;
     int command_door; /* the other end, until the command has inherited it */
     LIST_HEAD(, caller) callers;
     KYMO_ARRAY(struct claim) claims;
@@ -69,14 +76,20 @@ static void explain(struct kymo_finder *finder, const struct kymo_process *proce
                            result == KYMO_ATTACH_FAILED ? strerror(errno) : reasons[result]);
 }
 
+static void note_late(struct kymo_finder *finder, const struct kymo_process *process)
+{
+    const char *name = kymo_process_name(process);
+    kymo_recorder_note(finder->recorder,
+                       "the first spans of %s (pid %d) may be missing: it started with "
+                       "neither " KYMO_ENVIRONMENT_NAME " nor descriptor %d leading here",
+                       *name ? name : "a program", process->pid, KYMO_DOOR_FD);
+}
+
 static void adopt(struct kymo_finder *finder, struct kymo_producer *producer, bool said_hello)
 {
     /* What the first scan finds has missed nothing since the recording began. */
     if (!said_hello && !producer->is_ours_from_birth && finder->scans > 1)
-        kymo_recorder_note(finder->recorder,
-                           "the first spans of %s (pid %d) are missing: it had no way to announce "
-                           "itself, and was found later",
-                           kymo_process_name(producer->process), producer->pid);
+        note_late(finder, producer->process);
     finder->client.adopt(finder->client.context, producer);
 }
 
@@ -143,8 +156,33 @@ static void take_memfd(void *context, int fd)
     visit->look_again = visit->look_again || result == KYMO_ATTACH_TAKEN;
 }
 
-/* False if the hello has yet to come. At the door there is no peer, and each message has its own.
- */
+/* Returns whether to look again at the next scan. */
+static bool inspect(struct kymo_finder *finder, pid_t pid)
+{
+    struct kymo_process *process =
+        kymo_catalog_process(kymo_recorder_catalog(finder->recorder), pid, kymo_clock_now());
+    if (!process || !process->in_target || pid == getpid())
+        return false;
+    struct visit visit = { finder, process, .user = process->user };
+    kymo_proc_each_memfd(pid, &finder->client, take_memfd, &visit);
+    return visit.look_again;
+}
+
+/* Anyone may call, and the target's process group may hold strangers too. */
+static void look_at_caller(struct kymo_finder *finder, const struct ucred *peer)
+{
+    if (!peer->pid)
+        return;
+    const struct kymo_process *process =
+        kymo_catalog_process(kymo_recorder_catalog(finder->recorder), peer->pid, kymo_clock_now());
+    bool has_left = process && process->user == KYMO_USER_UNKNOWN &&
+                    peer->uid == kymo_recorder_target(finder->recorder)->user;
+    if (has_left || (process && process->in_target))
+        note_late(finder, process);
+    inspect(finder, peer->pid);
+}
+
+/* False if the hello has yet to come. At the door, `peer` is NULL: each message has its own. */
 static bool hear(struct kymo_finder *finder, int connection, const struct ucred *peer)
 {
     struct kymo_call call;
@@ -214,7 +252,11 @@ static void answer(struct kymo_finder *finder, struct event *listener, int limit
             return;
         struct ucred peer;
         socklen_t size = sizeof(peer);
-        if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && !hear(finder, fd, &peer))
+        if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size))
+            continue;
+        if (listener == finder->listeners[LISTENER_GROUP])
+            look_at_caller(finder, &peer);
+        else if (!hear(finder, fd, &peer))
             await_hello(finder, &fd, &peer);
     }
 }
@@ -222,7 +264,9 @@ static void answer(struct kymo_finder *finder, struct event *listener, int limit
 static void on_call(evutil_socket_t fd, KYMO_UNUSED short what, void *context)
 {
     struct kymo_finder *finder = context;
-    answer(finder, finder->listeners[fd != event_get_fd(finder->listeners[0])], CALLS_PER_TURN);
+    for (size_t i = 0; i < LISTENERS; i++)
+        if (finder->listeners[i] && event_get_fd(finder->listeners[i]) == fd)
+            answer(finder, finder->listeners[i], CALLS_PER_TURN);
 }
 
 static void answer_door(struct kymo_finder *finder, int limit)
@@ -263,18 +307,6 @@ static void press_claims(struct kymo_finder *finder)
         }
     }
     finder->claims.count = kept;
-}
-
-/* Returns whether to look again at the next scan. */
-static bool inspect(struct kymo_finder *finder, pid_t pid)
-{
-    struct kymo_process *process =
-        kymo_catalog_process(kymo_recorder_catalog(finder->recorder), pid, kymo_clock_now());
-    if (!process || !process->in_target || pid == getpid())
-        return false;
-    struct visit visit = { finder, process, .user = process->user };
-    kymo_proc_each_memfd(pid, &finder->client, take_memfd, &visit);
-    return visit.look_again;
 }
 
 static bool is_gone(struct kymo_map_entry *entry, void *context)
@@ -339,17 +371,23 @@ struct kymo_error *kymo_finder_create(struct kymo_recorder *recorder,
     *finder = (struct kymo_finder){
         .recorder = recorder, .terms = terms, .client = client, .command_door = -1
     };
-    finder->listeners[0] = listen_on(
+    finder->listeners[LISTENER_RECORDING] = listen_on(
         finder, kymo_socket_bind(KYMO_SOCKET_RECORDING, terms->settings.recorder), on_call);
-    if (!finder->listeners[0]) {
+    if (!finder->listeners[LISTENER_RECORDING]) {
         struct kymo_error *err = kymo_error_from_errno(errno, "cannot listen for programs");
         free(finder);
         return err;
     }
-    /* If another recorder has this name, scans still find what it leaves. */
+    /* If another recorder has these names, scans still find what it leaves. */
     if (terms->is_machine_wide)
-        finder->listeners[1] =
+        finder->listeners[LISTENER_MACHINE] =
             listen_on(finder, kymo_socket_bind(KYMO_SOCKET_MACHINE, geteuid()), on_call);
+    const struct kymo_target *target = kymo_recorder_target(recorder);
+    pid_t group =
+        terms->is_launcher || target->kind == KYMO_TARGET_PROCESS ? getpgid(target->pid) : 0;
+    if (group > 0)
+        finder->listeners[LISTENER_GROUP] =
+            listen_on(finder, kymo_socket_bind(KYMO_SOCKET_GROUP, (uint32_t)group), on_call);
     if (terms->is_launcher)
         finder->door = listen_on(
             finder,
