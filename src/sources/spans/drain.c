@@ -28,6 +28,7 @@ struct kymo_piece {
     uint32_t from, to; /* words */
     uint32_t opened, closed;
     bool is_complete, is_last;
+    union progress before; /* of its writer */
 };
 
 static void free_chunk(struct kymo_producer *producer, const struct kymo_chunk *chunk)
@@ -131,6 +132,7 @@ static bool measure(struct kymo_producer *producer, struct kymo_piece *piece)
         producer->is_damaged = true;
         return false;
     }
+    piece->before = at;
     piece->from = at.words;
     piece->to = (uint32_t)committed;
     piece->opened = at.has_opened ? 0 : header->opened;
@@ -186,6 +188,19 @@ static uint64_t *copy_piece(struct kymo_span_block *block, const struct kymo_pie
     return at;
 }
 
+/* Leaves the pieces from `first` on for a later drain. Meanwhile the program counts its drops. */
+static void put_back(struct kymo_producer *producer, const struct kymo_span_drain *drain,
+                     size_t first)
+{
+    for (size_t i = drain->pieces.count; i-- > first;) {
+        const struct kymo_piece *piece = &drain->pieces.items[i];
+        if (!piece->before.number)
+            kymo_map_remove(&producer->writers, piece->writer);
+        else if (!kymo_map_put_number(&producer->writers, piece->writer, piece->before.number))
+            producer->is_damaged = true;
+    }
+}
+
 /* Makes a block of the pieces from `*next` on, as many as fit. */
 static struct kymo_span_block *make_block(struct kymo_producer *producer,
                                           struct kymo_span_drain *drain, size_t *next)
@@ -203,7 +218,7 @@ static struct kymo_span_block *make_block(struct kymo_producer *producer,
         kymo_timeline_since(timeline, kymo_clock_before(producer->drained_ns, KYMO_TICK_NS));
     struct kymo_span_block *block = kymo_span_block_create(timeline->count - line, runs, words);
     if (!block) {
-        producer->is_damaged = true;
+        put_back(producer, drain, *next);
         return NULL;
     }
     block->producer = producer;
@@ -248,6 +263,8 @@ bool kymo_producer_drain(struct kymo_producer *producer, struct kymo_span_drain 
         do
             block = make_block(producer, drain, &next);
         while (block && next < drain->pieces.count);
+        if (!block)
+            return false;
     }
     if (block) {
         block->block.lost = lost - producer->lost;
