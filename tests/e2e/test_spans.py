@@ -223,9 +223,9 @@ def test_spans_nest_after_blocks_that_a_stalled_output_lost():
     assert summary.lost > 0 and summary.events + summary.lost == 1 + 2 * (300000 + 4)
     trace = Trace("t")
     trace.assert_healthy()
-    assert trace.rows(f"""select name, depth from ({OURS}) where name != 'step' and dur > 0
+    assert trace.rows(f"""select name, depth from ({OURS}) where name != 'step' and dur >= 0
                           order by ts""") == [
-        ("outer", 0), ("interrupted", 1), ("unseen", 1), ("inner", 2)]
+        ("constructor", 0), ("outer", 0), ("interrupted", 1), ("unseen", 1), ("inner", 2)]
     assert argument(trace, "interrupted", "kymo_end_lost") == 1
     assert trace.value("select depth from slice where name = 'step' order by ts desc limit 1") == 3
 
