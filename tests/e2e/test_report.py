@@ -11,7 +11,8 @@ import pytest
 from harness import ROOT, Trace, kymo, need_root, peer, program, record, run
 from report_support import (BEGIN, DEAD, END, MS, START, MadeTrace, assert_functions_agree,
                             assert_scheduling_agrees, assert_spans_agree, deflated, packet,
-                            random_trace, report, varint)
+                            random_trace, report, spans_by_sql, varint)
+from test_perfetto_stock import under_traced
 
 STOCK_CONFIG = """
 buffers { size_kb: 32768 }
@@ -132,6 +133,34 @@ def test_markers_and_incremental_clocks_are_read_as_the_engine_does():
     assert len(answer["spans"]) == 4
     assert answer["trace"]["end_ns"] == trace.value("select max(ts + dur) from slice")
     assert (answer["trace"]["skipped_events"], answer["trace"]["gaps"]) == (1, 1)
+
+
+def test_legacy_events_are_read_as_the_engine_does():
+    made = MadeTrace()
+    made.thread(7, "app")
+    for time_us, phase, name, length_us in [
+            (0, "B", "frame", 0), (10, "X", "layout", 20), (12, "X", "style", 3),
+            (15, "X", "measure", 15), (30, "X", "paint", 40), (35, "I", "mark", 0),
+            (70, "B", "commit", 0), (75, "E", "commit", 0), (90, "E", "frame", 0)]:
+        legacy = [(2, ord(phase)), *[(3, length_us)] * bool(length_us)]
+        made.add(time_us * 1000, (11, [(11, 7), (22, "app"), (23, name), (6, legacy)]))
+    trace = Trace(made.save())
+    answer = report(trace.path)
+    assert_spans_agree(trace, answer)
+    assert {row["name"]: row["total_ns"] // 1000 for row in answer["spans"]} == {
+        "frame": 90, "layout": 20, "style": 3, "measure": 15, "paint": 40, "commit": 5}
+
+
+@pytest.mark.plain
+def test_chromiums_spans_under_perfettos_daemon_equal_the_engines(tmp_path_factory):
+    need_root()
+    trace = under_traced(tmp_path_factory.mktemp("s"))
+    ours, engines = {row["name"]: row for row in report(trace.path)["spans"]}, spans_by_sql(trace)
+    assert len(engines) > 100 and set(engines) <= set(ours)
+    for name in ("TimerFire", "FunctionCall", "v8.callFunction"):
+        assert ours[name]["count"] == engines[name]["count"] > 0
+        # The two place a span that crosses a clock snapshot a little apart.
+        assert ours[name] == pytest.approx(engines[name], rel=0.01, abs=MS)
 
 
 def test_a_reused_pid_is_a_new_process():

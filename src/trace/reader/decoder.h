@@ -40,8 +40,8 @@ enum kymo_queued_kind {
 };
 
 struct kymo_decoded_track {
-    struct kymo_trace_track shown;    /* first, since the trace frees it */
-    struct kymo_stream events, aside; /* the latter for descriptors and early ends */
+    struct kymo_trace_track shown; /* first, since the trace frees it */
+    struct kymo_stream events, descriptors, early_ends;
     uint64_t parent_uuid;
     uint64_t number; /* tells apart implied tracks of one owner and name */
     pid_t pid, tid;  /* from its descriptor */

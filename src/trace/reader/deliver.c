@@ -244,11 +244,12 @@ static inline void deliver(struct kymo_decoder *decoder, struct kymo_stream *str
         deliver_track_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, events),
                             record, &event);
     } else if (record->kind == KYMO_QUEUED_DESCRIBE) {
-        note_descriptor(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, aside),
+        note_descriptor(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, descriptors),
                         record);
     } else if (record->kind == KYMO_QUEUED_EARLY_END) {
         event.kind = KYMO_READ_END;
-        deliver_track_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, aside),
+        deliver_track_event(decoder,
+                            KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, early_ends),
                             record, &event);
     } else if (record->kind <= KYMO_QUEUED_RSS) {
         deliver_cpu_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_cpu_stream, stream)->cpu,

@@ -30,7 +30,8 @@ struct kymo_run *kymo_queue_start_run(struct kymo_queue *queue, struct kymo_stre
     run->stream = stream;
     stream->run = run;
 
-    struct kymo_queue_head head = { time_ns, queue->runs++, run }, *heap = queue->heap.items;
+    uint64_t rank = (uint64_t)!stream->goes_first << 63 | queue->runs++;
+    struct kymo_queue_head head = { time_ns, rank, run }, *heap = queue->heap.items;
     size_t at = queue->heap.count++;
     for (; at && is_before(&head, &heap[(at - 1) / 2]); at = (at - 1) / 2)
         heap[at] = heap[(at - 1) / 2];

@@ -30,6 +30,7 @@ struct kymo_run {
 /* Embed it in what the records are about. It starts zeroed, and must not move. */
 struct kymo_stream {
     struct kymo_run *run;
+    bool goes_first; /* before other streams' records of the same time */
 };
 
 struct kymo_queue_head {

@@ -42,7 +42,7 @@ void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns, bool
     track->tid = is_thread ? (pid_t)task.at[PB_TRACK_THREAD_TID].value : 0;
     name = kymo_decoder_intern(
         decoder, task.at[is_thread ? PB_TRACK_THREAD_NAME : PB_TRACK_PROCESS_NAME].bytes);
-    KYMO_DECODER_PUSH(decoder, &track->aside, time_ns, KYMO_QUEUED_DESCRIBE, name, has_time);
+    KYMO_DECODER_PUSH(decoder, &track->descriptors, time_ns, KYMO_QUEUED_DESCRIBE, name, has_time);
 }
 
 /* False for a kind of value that has no flat form: a dictionary or an array. */
@@ -124,7 +124,9 @@ static uint64_t decode_legacy(struct kymo_decoder *decoder, struct kymo_decoded_
         if (!legacy.at[RD_LEGACY_DURATION_US].value)
             return PB_TYPE_INSTANT;
         time_ns += legacy.at[RD_LEGACY_DURATION_US].value * KYMO_MICROSECOND;
-        KYMO_DECODER_PUSH(decoder, &track->aside, time_ns, KYMO_QUEUED_EARLY_END, 0);
+        /* Otherwise this end could close the next slice, if that begins at the same moment. */
+        track->early_ends.goes_first = true;
+        KYMO_DECODER_PUSH(decoder, &track->early_ends, time_ns, KYMO_QUEUED_EARLY_END, 0);
         return PB_TYPE_BEGIN;
     case 'B':
         return PB_TYPE_BEGIN;
