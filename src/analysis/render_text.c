@@ -14,16 +14,23 @@ static void print_more(struct kymo_sheet *sheet, size_t count, const char *what)
         kymo_sheet_row(sheet, "  ... and %s more %s", KYMO_NUMBER(count - sheet->rows), what);
 }
 
+/* Whoever recorded a command or a process asks about that, however busy the machine was. */
+static bool is_bystander(const struct kymo_summary *summary, const struct kymo_process_row *row)
+{
+    return summary->recording.target_pid && summary->has_target && !row->is_target &&
+           !summary->selection.processes;
+}
+
 /* A build has thousands of short processes, so the rest are summed up, and their main program. */
-static void print_other_processes(const struct kymo_summary *summary, const bool *shown,
-                                  struct kymo_sheet *sheet)
+static void print_rest(const struct kymo_summary *summary, const bool *shown, bool bystanders,
+                       struct kymo_sheet *sheet)
 {
     KYMO_AUTO(kymo_map_deinit) struct kymo_map by_name = { 0 };
     uint64_t count = 0, total_ns = 0, most_ns = 0;
     kymo_string_id most = 0;
     for (size_t i = 0; i < summary->processes.count; i++) {
         const struct kymo_process_row *row = &summary->processes.items[i];
-        if (shown[i] || !row->activity.cpu_ns)
+        if (shown[i] || !row->activity.cpu_ns || is_bystander(summary, row) != bystanders)
             continue;
         uint64_t ns = kymo_map_get_number(&by_name, row->process->name) + row->activity.cpu_ns;
         sheet->text.failed |= !kymo_map_put_number(&by_name, row->process->name, ns);
@@ -34,10 +41,10 @@ static void print_other_processes(const struct kymo_summary *summary, const bool
     }
     if (!count)
         return;
-    kymo_buffer_printf(&sheet->line, "%9s %8s %17s  %s more", KYMO_DURATION(total_ns),
+    kymo_buffer_printf(&sheet->line, "%9s %8s %17s  %s %s", KYMO_DURATION(total_ns),
                        kymo_share_format(total_ns, kymo_summary_length(summary)).text, "",
-                       KYMO_NUMBER(count));
-    if (most && count > 1)
+                       KYMO_NUMBER(count), bystanders ? "outside the target" : "more");
+    if (most && (count > 1 || bystanders))
         kymo_buffer_printf(&sheet->line, " (%s: %s)", kymo_trace_text(&summary->trace, most),
                            KYMO_DURATION(most_ns));
     kymo_sheet_end_row(sheet);
@@ -62,11 +69,12 @@ static void print_process(const struct kymo_summary *summary, const struct kymo_
 static void print_most_delayed(const struct kymo_summary *summary, const bool *shown,
                                struct kymo_sheet *sheet)
 {
-    const struct kymo_process_row *worst = summary->processes.items;
+    const struct kymo_process_row *worst = NULL;
     KYMO_ARRAY_FOREACH(row, &summary->processes)
-        if (row->activity.runnable.total_ns > worst->activity.runnable.total_ns)
+        if (!is_bystander(summary, row) &&
+            (!worst || row->activity.runnable.total_ns > worst->activity.runnable.total_ns))
             worst = row;
-    if (shown[worst - summary->processes.items] || !worst->activity.runnable.total_ns)
+    if (!worst || shown[worst - summary->processes.items] || !worst->activity.runnable.total_ns)
         return;
     kymo_buffer_printf(&sheet->line, "  Queued longest for a CPU: ");
     kymo_process_label(&summary->trace, worst->process, &sheet->line);
@@ -90,14 +98,16 @@ static void print_processes(const struct kymo_summary *summary, struct kymo_shee
     KYMO_ARRAY_FOREACH(row, &summary->processes)
         targets += row->is_target && row->activity.cpu_ns;
     KYMO_ARRAY_FOREACH(row, &summary->processes) {
-        if (count == sheet->rows || !(row->activity.cpu_ns || row->activity.runnable.count) ||
+        if (count == sheet->rows || is_bystander(summary, row) ||
+            !(row->activity.cpu_ns || row->activity.runnable.count) ||
             (!row->is_target && others++ >= rows_for_lesser(sheet, targets)))
             continue;
         print_process(summary, row, sheet);
         shown[row - summary->processes.items] = true;
         count++;
     }
-    print_other_processes(summary, shown, sheet);
+    print_rest(summary, shown, false, sheet);
+    print_rest(summary, shown, true, sheet);
     print_most_delayed(summary, shown, sheet);
 }
 

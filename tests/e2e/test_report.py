@@ -248,6 +248,11 @@ def test_the_target_keeps_its_row_on_a_busy_machine():
     assert text.count("other (pid") == 4 and "  redis-server (pid 7)" in text
     assert "6 more (other: 60.0 ms)" in text
 
+    made.note(0, "recording", version="1", target="redis-server", target_pid=7)
+    table = kymo("report", made.save()).stdout.split("PROCESS\n")[1].split("\n\n")[0].splitlines()
+    assert len(table) == 2 and table[0].endswith("  redis-server (pid 7)")
+    assert table[1].endswith("  10 outside the target (other: 100 ms)")
+
 
 def test_cpu_time_from_proc_where_there_is_no_scheduling():
     made = MadeTrace()
