@@ -155,6 +155,21 @@ def test_the_chain_of_wakers_beside_a_typical_instance():
         "  For 40.0 ms of that, disk (pid 12) was waiting for I/O."]
 
 
+def test_a_wakers_flat_profile_still_shows_as_running():
+    made = MadeTrace()
+    made.thread(10, "make")
+    made.thread(11, "compiler")
+    made.switch(0, 0, 10)
+    made.switch(MS, 0, 11)
+    for i in range(100):
+        made.sample((2 + i) * MS - 1, 11, f"pass{i}")
+    made.wake(101 * MS, 0, 10)
+    made.switch(101 * MS, 0, 10)
+    made.span(10, "build", 0, 102 * MS)
+    lines = kymo("report", made.save(), "--why").stdout.splitlines()
+    assert "100 ms running, in smaller pieces" in [" ".join(line.split()) for line in lines]
+
+
 @pytest.mark.parametrize("kernel, part", [
     ("io_schedule", "io"), ("__x64_sys_fdatasync", "io"), ("rwsem_down_write_slowpath", "blocked"),
     ("try_to_free_pages", "reclaim")])

@@ -6,6 +6,8 @@
 #define SHOWN_SHARE 50
 /* Likewise of a waker's time. */
 #define CHAIN_SHARE 6
+/* A linker's command would fill the screen. */
+#define COMMAND_BYTES 200
 
 static void describe_wait(const struct kymo_trace *trace, const struct kymo_cause *cause,
                           struct kymo_buffer *out)
@@ -19,7 +21,7 @@ static void describe_wait(const struct kymo_trace *trace, const struct kymo_caus
         kymo_buffer_printf(out, ", until woken by ");
         kymo_thread_label(trace, cause->thread, out);
     } else if (cause->was_woken) {
-        kymo_buffer_printf(out, ", until a timer or a device woke it");
+        kymo_buffer_printf(out, ", until a timer, the network or a device woke it");
     } else {
         kymo_buffer_printf(out, ", with no wake-up in the trace");
     }
@@ -126,13 +128,29 @@ static void print_waker(const struct kymo_trace *trace, const struct kymo_cause 
 {
     const struct kymo_trace_thread *waker = cause->thread;
     if (waker->born && waker->process->main_thread == waker && waker->process->command) {
+        const char *command = kymo_trace_text(trace, waker->process->command);
         start_row(sheet, "", "", depth);
-        kymo_sheet_row(sheet, "which is: %s", kymo_trace_text(trace, waker->process->command));
+        kymo_sheet_row(sheet, "which is: %.*s%s", COMMAND_BYTES, command,
+                       strlen(command) > COMMAND_BYTES ? "..." : "");
     } else if (cause->waker_stack) {
         start_row(sheet, "", "", depth);
         kymo_buffer_printf(&sheet->line, "which did so from ");
         kymo_stack_describe(trace, cause->waker_stack, NAMES + 1, &sheet->line);
         kymo_sheet_end_row(sheet);
+    }
+}
+
+/* A flat profile has no large cause, and may still be most of a waker's time. */
+static void print_leftovers(const uint64_t *parts_ns, unsigned depth, uint64_t least_ns,
+                            struct kymo_sheet *sheet)
+{
+    static const char *const doings[] = { "running",         "queued for a CPU",   "blocked",
+                                          "waiting for I/O", "stalled for memory", "not recorded" };
+    for (size_t part = 0; part < KYMO_PARTS; part++) {
+        if (parts_ns[part] <= least_ns)
+            continue;
+        start_row(sheet, KYMO_DURATION(parts_ns[part]), "", depth);
+        kymo_sheet_row(sheet, "%s, in smaller pieces", doings[part]);
     }
 }
 
@@ -150,18 +168,15 @@ static void print_cause(const struct kymo_trace *trace, const struct kymo_cause 
     if (!cause->chain)
         return;
     print_waker(trace, cause, depth + 1, sheet);
-    uint64_t rest_ns = cause->chain->total_ns;
+    uint64_t rest_ns[KYMO_PARTS] = { 0 };
     KYMO_ARRAY_FOREACH(inner, &cause->chain->causes) {
         bool is_large = inner->ns >= cause->chain->total_ns / CHAIN_SHARE;
-        if (inner->ns >= least_ns && (is_large || inner == cause->chain->causes.items)) {
+        if (inner->ns >= least_ns && (is_large || inner == cause->chain->causes.items))
             print_cause(trace, inner, depth + 1, least_ns, sheet);
-            rest_ns -= inner->ns;
-        }
+        else
+            rest_ns[inner->part] += inner->ns;
     }
-    if (rest_ns > least_ns && rest_ns < cause->chain->total_ns) {
-        start_row(sheet, KYMO_DURATION(rest_ns), "", depth + 1);
-        kymo_sheet_row(sheet, "in smaller pieces");
-    }
+    print_leftovers(rest_ns, depth + 1, least_ns, sheet);
 }
 
 static void print_part(const struct kymo_why *why, const struct kymo_account *account,
