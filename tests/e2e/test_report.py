@@ -327,6 +327,17 @@ def test_a_decompression_bomb_is_refused(size, batches):
     assert "32.0 MiB a batch" in error_of("bomb")
 
 
+def test_a_very_deep_stack_keeps_its_innermost_frames():
+    made, names = MadeTrace(), [f"f{i}" for i in range(3000)]
+    made.thread(7, "app")
+    made.sample(0, 7, *reversed(names))
+    made.wait(7, MS, 2 * MS, stack="\n".join(names))
+    made.save()
+    for waits in ([], ["--waits"]):
+        line = kymo("export", "--format", "folded", *waits, "made.pftrace").stdout
+        assert line.split()[0].split(";") == ["app", *reversed(names[:2048])]
+
+
 def test_baseline_shows_what_changed():
     for path, pid, slow_ms in [("old", 7, 1), ("new", 70, 4)]:
         made = MadeTrace()

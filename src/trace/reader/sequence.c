@@ -124,7 +124,8 @@ static void decode_callstack(struct kymo_decoder *decoder, struct kymo_sequence 
                              struct kymo_cursor bytes)
 {
     uint64_t iid = 0;
-    kymo_stack_id stack = 0;
+    uint32_t frames[KYMO_TRACE_STACK_LIMIT]; /* a ring, since the innermost come last */
+    size_t count = 0;
     KYMO_WIRE_FOREACH(field, &bytes) {
         if (field.number == PB_INTERNED_IID)
             iid = field.value;
@@ -134,9 +135,12 @@ static void decode_callstack(struct kymo_decoder *decoder, struct kymo_sequence 
             uint64_t frame_iid = field.bytes.at ? kymo_cursor_varint(&field.bytes) : field.value;
             uint32_t frame = kymo_sequence_lookup(sequence, PB_INTERNED_FRAME, frame_iid);
             if (frame)
-                stack = kymo_trace_add_stack(decoder->trace, stack, frame - 1);
+                frames[count++ % KYMO_COUNT(frames)] = frame - 1;
         } while (kymo_cursor_left(&field.bytes));
     }
+    kymo_stack_id stack = 0;
+    for (size_t i = count - KYMO_MIN(count, KYMO_COUNT(frames)); i < count; i++)
+        stack = kymo_trace_add_stack(decoder->trace, stack, frames[i % KYMO_COUNT(frames)]);
     remember(decoder, sequence, PB_INTERNED_CALLSTACK, iid, stack);
 }
 

@@ -91,7 +91,10 @@ kymo_stack_id kymo_trace_parse_stack(struct kymo_trace *trace, kymo_string_id te
     trace->out_of_memory |= !lines;
 
     kymo_stack_id stack = 0;
-    for (size_t end = lines ? strlen(lines) : 0; end;) {
+    size_t end = 0;
+    for (size_t depth = 0; lines && lines[end] && depth < KYMO_TRACE_STACK_LIMIT; depth++)
+        end += 1 + strcspn(lines + end + 1, "\n");
+    while (end) {
         const char *newline = memrchr(lines, '\n', end);
         const char *line = newline ? newline + 1 : lines;
         size_t size = (size_t)(lines + end - line), mark = sizeof(kernel_mark) - 1;
