@@ -327,6 +327,13 @@ def test_a_decompression_bomb_is_refused(size, batches):
     assert "32.0 MiB a batch" in error_of("bomb")
 
 
+@pytest.mark.plain
+def test_a_small_file_cannot_take_gigabytes():
+    backwards = b"".join(packet((8, time), (11, [(9, BEGIN)])) for time in (3, 2, 1))
+    Path("bomb").write_bytes(deflated(backwards * 100_000) * 90)
+    assert "the limit is 512 MiB plus 200 times the file" in error_of("bomb")
+
+
 def test_a_very_deep_stack_keeps_its_innermost_frames():
     made, names = MadeTrace(), [f"f{i}" for i in range(3000)]
     made.thread(7, "app")

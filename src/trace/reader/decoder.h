@@ -83,7 +83,7 @@ struct kymo_decoder {
     struct kymo_read_hooks hooks;
     kymo_event_handler *handler;
     void *context;
-    struct kymo_error *failure; /* the handler's */
+    struct kymo_error *failure; /* the handler's, or a limit's */
     struct kymo_queue queue;
     struct kymo_buffer scratch;
 

@@ -1,18 +1,24 @@
 #include "trace/reader/reader.h"
 
+#include <sys/resource.h>
+
 #include "trace/reader/decoder.h"
 
-/* How much is done between two reports of progress. */
+/* How much is done between two reports of progress, and checks of memory. */
 #define STEP_RECORDS 65536
 #define STEP_BYTES (64 * KYMO_KIB)
 /* Later times would overflow sums and differences; no clock gets there. */
 #define TIME_LIMIT_NS (UINT64_C(1) << 62)
+/* Real traces take at most about 40 times their compressed size, under `report --why`. */
+#define MEMORY_ALLOWANCE (512 * KYMO_MIB)
+#define MEMORY_RATIO 200
 
 struct reader {
     struct kymo_decoder decoder;
     struct kymo_packets packets;
     struct kymo_sequence *sequence; /* the last one used */
     uint64_t sequence_id, known_packets;
+    uint64_t memory_limit; /* for the peak of the process */
 };
 
 /* A TracePacket, but for its sequence. It is kept small, since one is made for every event. */
@@ -42,11 +48,34 @@ static void report_progress(const struct reader *reader)
         decoder->hooks.progress(decoder->hooks.context, KYMO_MIN(read, 1) * (1 + delivered) / 2);
 }
 
+static uint64_t peak_memory(void)
+{
+    struct rusage usage = { 0 };
+    getrusage(RUSAGE_SELF, &usage);
+    return (uint64_t)usage.ru_maxrss * KYMO_KIB;
+}
+
+/*
+ * A few bytes can name a new thread, track or stack, here or in the handler's tables, so the limit
+ * on expansion alone would let a tiny file take gigabytes.
+ */
+static void check_memory(struct reader *reader)
+{
+    if (!reader->decoder.failure && peak_memory() > reader->memory_limit)
+        reader->decoder.failure = kymo_error_format(
+            KYMO_ERROR_LIMIT,
+            "%s needs more memory than any real trace of its size, so it was not read "
+            "(the limit is %s plus %d times the file)",
+            reader->packets.path, kymo_size_format(MEMORY_ALLOWANCE).text, MEMORY_RATIO);
+}
+
 static void deliver_until(struct reader *reader, uint64_t until_ns)
 {
     while (!has_failed(&reader->decoder) &&
-           kymo_decoder_deliver(&reader->decoder, until_ns, STEP_RECORDS))
+           kymo_decoder_deliver(&reader->decoder, until_ns, STEP_RECORDS)) {
         report_progress(reader);
+        check_memory(reader);
+    }
 }
 
 static struct kymo_sequence *find_sequence(struct reader *reader, uint64_t id)
@@ -231,12 +260,16 @@ static void read_all(struct reader *reader)
     decoder->waker_callstack = kymo_trace_intern_text(decoder->trace, "waker_callstack");
 
     struct kymo_cursor packet;
-    uint64_t next_report = 0;
+    size_t step_bytes = 0;
+    reader->memory_limit =
+        peak_memory() + MEMORY_ALLOWANCE + MEMORY_RATIO * reader->packets.file_size;
     while (!has_failed(decoder) && kymo_packets_next(&reader->packets, &packet)) {
         decode_packet(reader, packet.at, packet.end);
-        if (KYMO_UNLIKELY(reader->packets.position >= next_report)) {
-            next_report = reader->packets.position + STEP_BYTES;
+        step_bytes += kymo_cursor_left(&packet);
+        if (KYMO_UNLIKELY(step_bytes >= STEP_BYTES)) {
+            step_bytes = 0;
             report_progress(reader);
+            check_memory(reader);
         }
     }
     if (!reader->packets.failure)
