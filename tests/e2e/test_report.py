@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import random
+import sys
 import zlib
 from pathlib import Path
 
@@ -28,12 +29,27 @@ data_sources { config { name: "linux.ftrace" ftrace_config {
 data_sources { config { name: "linux.process_stats" target_buffer: 1
     process_stats_config { proc_stats_poll_ms: 100 } } }
 """
+GROWER = """
+import time
+kept = []
+for _ in range(20):
+    kept.append(b"x" * 2**20)
+    time.sleep(0.05)
+"""
 
 
 def error_of(*arguments):
     result = kymo("report", *arguments, status=125)
     assert not result.stdout
     return result.stderr
+
+
+def assert_memory_agrees(trace, answer):
+    peaks = trace.rows("""select pid, max(value) from counter join process_counter_track track
+                          on track.id = track_id join process using (upid)
+                          where track.name = 'mem.rss' group by upid""")
+    assert answer["memory_growth"]
+    assert {(row["pid"], row["peak_bytes"]) for row in answer["memory_growth"]} <= set(peaks)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -43,10 +59,7 @@ def test_figures_of_random_traces_equal_the_engines(seed):
     assert_scheduling_agrees(trace, answer, [100, 102, 104, 106])
     assert_spans_agree(trace, answer)
     assert_functions_agree(trace, answer)
-    peaks = trace.rows("""select pid, max(value) from counter join process_counter_track track
-                          on track.id = track_id join process using (upid) group by pid""")
-    assert answer["memory_growth"]
-    assert {(row["pid"], row["peak_bytes"]) for row in answer["memory_growth"]} <= set(peaks)
+    assert_memory_agrees(trace, answer)
 
 
 def test_process_and_time_narrow_the_report():
@@ -106,11 +119,14 @@ def test_figures_of_perfettos_daemons_equal_the_engines(compact, extra, monkeypa
     with perfetto(STOCK_CONFIG % compact + extra) as recording:
         for cause in ("lock", "hog"):
             run(program("report-causes"), cause)
+        run(sys.executable, "-c", GROWER)
     trace = Trace(recording.file)
     pids = trace.column("""select distinct pid from thread join process using (upid)
                            where thread.name in ('report-causes', 'hog')""")
     assert len(pids) == 3
-    assert_scheduling_agrees(trace, report(trace.path), pids)
+    answer = report(trace.path)
+    assert_scheduling_agrees(trace, answer, pids)
+    assert_memory_agrees(trace, answer)
 
 
 def test_markers_and_incremental_clocks_are_read_as_the_engine_does():
