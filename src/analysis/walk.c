@@ -5,12 +5,15 @@ struct open_slice {
     size_t arguments_start;
     kymo_string_id name, category;
     kymo_stack_id stack;
+    uint32_t ordinal;
 };
 
 struct track_state {
     KYMO_ARRAY(struct open_slice) open;
     struct kymo_buffer arguments; /* of the open slices */
     double held_value;            /* a counter's, from before the window */
+    uint64_t last_begin_ns;
+    uint32_t begins; /* at that time */
     bool holds_value;
 };
 
@@ -115,6 +118,7 @@ static inline struct kymo_error *close_slice(struct walk *walk, struct kymo_trac
         .end_ns = end_ns,
         .self_ns = duration_ns - KYMO_MIN(open->inner_ns, duration_ns),
         .depth = state->open.count,
+        .ordinal = open->ordinal,
         .finished = finished,
         .stack = open->stack,
     };
@@ -143,9 +147,11 @@ static struct kymo_error *on_slice_event(struct walk *walk, const struct kymo_tr
         return kymo_error_no_memory();
     if (event->kind == KYMO_READ_END)
         return close_slice(walk, event->track, event->time_ns, true);
-    struct open_slice open = {
-        event->time_ns, 0, start, event->name, event->category, event->stack
-    };
+    if (event->time_ns != state->last_begin_ns)
+        state->begins = 0;
+    state->last_begin_ns = event->time_ns;
+    struct open_slice open = { event->time_ns, 0, start, event->name, event->category, event->stack,
+                               state->begins++ };
     return kymo_error_unless(KYMO_ARRAY_PUSH(&state->open, open));
 }
 

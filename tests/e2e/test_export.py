@@ -321,6 +321,7 @@ def test_a_cut_carries_over_what_began_before_it():
     made = MadeTrace()
     made.thread(7, "app")
     depth = made.track("depth", counter=True)
+    made.span(7, "empty", 0, 0)
     made.event(0, 7, BEGIN, "outer")
     made.span(7, "over", 0, 3)
     made.note(4, "trigger", name="early")

@@ -6,10 +6,15 @@
 
 #define BEGAN_ARGUMENT "kymo.began_ns"
 
-/* The slices that began on one track at one time, before the window, and reach into it. */
+/*
+ * A slice that began before the window and reaches into it. Others may have begun on its track at
+ * the same time and be over, so it is known by its ordinal too, and an entry of EVERY_ORDINAL
+ * counts them.
+ */
+#define EVERY_ORDINAL UINT64_MAX
 struct carried {
-    uint32_t count;
-    bool tell_start; /* they do so already, having been cut by a dump */
+    uint32_t begins;  /* that the copying has met */
+    bool tells_start; /* it does so already, having been cut by a dump */
 };
 
 struct track {
@@ -21,7 +26,7 @@ struct track {
 struct cutter {
     struct kymo_cut cut;
     const struct kymo_selection *selection;
-    struct kymo_intern carried_ids; /* of uuid and time */
+    struct kymo_intern carried_ids; /* of uuid, time and ordinal */
     KYMO_ARRAY(struct carried) carried;
     KYMO_ARRAY(struct track) tracks;
     struct kymo_map track_places;
@@ -52,19 +57,33 @@ static void cutter_deinit(struct cutter *cutter)
     kymo_map_deinit(&cut->sequence_places);
 }
 
+static struct carried *add_carried(struct cutter *cutter, const struct kymo_slice *slice,
+                                   uint64_t ordinal)
+{
+    uint64_t key[] = { slice->track->uuid, slice->begin_ns, ordinal };
+    uint32_t id = kymo_intern_add(&cutter->carried_ids, key, sizeof(key), NULL);
+    return id ? KYMO_ARRAY_SLOT(&cutter->carried, id) : NULL;
+}
+
+static struct carried *find_carried(const struct cutter *cutter, uint64_t uuid, uint64_t time_ns,
+                                    uint64_t ordinal)
+{
+    uint64_t key[] = { uuid, time_ns, ordinal };
+    uint32_t id = kymo_intern_find(&cutter->carried_ids, key, sizeof(key));
+    return id ? &cutter->carried.items[id] : NULL;
+}
+
 static struct kymo_error *note_slice(void *context, const struct kymo_slice *slice)
 {
     struct cutter *cutter = context;
     if (slice->begin_ns >= cutter->selection->from_ns)
         return NULL;
-    uint64_t key[] = { slice->track->uuid, slice->begin_ns };
-    uint32_t id = kymo_intern_add(&cutter->carried_ids, key, sizeof(key), NULL);
-    struct carried *carried = id ? KYMO_ARRAY_SLOT(&cutter->carried, id) : NULL;
-    if (carried) {
-        carried->count++;
-        carried->tell_start |=
+    struct carried *carried = add_carried(cutter, slice, EVERY_ORDINAL)
+                                  ? add_carried(cutter, slice, slice->ordinal)
+                                  : NULL;
+    if (carried)
+        carried->tells_start =
             kymo_arguments_number(cutter->cut.trace, slice->arguments, BEGAN_ARGUMENT) != 0;
-    }
     return kymo_error_unless(carried);
 }
 
@@ -164,13 +183,11 @@ static bool is_carried(struct cutter *cutter, const struct event *event, uint64_
                !is_text(event->name, "trigger") && !is_text(event->name, "loss");
     if (event->type != PB_TYPE_BEGIN || time_ns > cutter->cut.to_ns)
         return false;
-    uint64_t key[] = { event->uuid, time_ns };
-    uint32_t id = kymo_intern_find(&cutter->carried_ids, key, sizeof(key));
-    if (!id || !cutter->carried.items[id].count)
-        return false;
-    cutter->carried.items[id].count--;
-    *note_time = !cutter->carried.items[id].tell_start;
-    return true;
+    struct carried *all = find_carried(cutter, event->uuid, time_ns, EVERY_ORDINAL);
+    const struct carried *carried =
+        all ? find_carried(cutter, event->uuid, time_ns, all->begins++) : NULL;
+    *note_time = carried && !carried->tells_start;
+    return carried;
 }
 
 static bool cut_event(struct cutter *cutter, struct kymo_cut_packet *packet)
