@@ -41,6 +41,20 @@ SCRIPTS = {
         perf-workload call=7
         inside perf-workload call=20 children=3
         detach; kill -INT $counter; wait $counter""",
+    "gone": f"""
+        outlast() {{
+            mkfifo /run/$1
+            (echo $BASHPID >/sys/fs/cgroup/box/cgroup.procs; exec perf-workload) </run/$1 >$1.out &
+            old=$!
+            exec 3>/run/$1
+            until grep -qs pid $1.out; do sleep 0.05; done
+            attach record -o $1.pftrace "${{@:2}}" {EACH_CALL}
+            kill -STOP $recorder
+            echo call=5 >&3; echo exit >&3; wait $old
+            kill -CONT $recorder; detach
+        }}
+        outlast gone-machine -a
+        outlast gone-cgroup --cgroup /box""",
     "hotplug_command": f"""
         plug 0
         export -f plug
@@ -97,6 +111,12 @@ def test_the_machine_has_old_and_new_processes_and_no_idle_time(guest, ran):
 def test_a_cgroup_has_its_own_processes_only(guest, ran):
     assert json.loads(ran["cgroup"].expect(0).stdout)["counters"][0]["value"] == 23
     assert len(calls(load(guest, "cgroup"))) == 23
+
+
+@pytest.mark.parametrize("target", ["machine", "cgroup"])
+def test_an_old_process_is_named_though_it_exits_before_kymo_reads_a_sample(guest, ran, target):
+    ran["gone"].expect(0)
+    assert count(samples(load(guest, f"gone-{target}")), ";main;call;") == 5
 
 
 @pytest.mark.parametrize("script, name", [("hotplug_command", "command"),

@@ -2,6 +2,7 @@
 
 #include <sys/queue.h>
 
+#include "base/proc.h"
 #include "sources/perf/feed.h"
 #include "sources/perf/mappings.h"
 #include "sources/perf/notes.h"
@@ -117,6 +118,17 @@ static void load_running_processes(struct kymo_tracker *tracker)
         if (thread)
             kymo_mappings_space(tracker->mappings, thread->pid, now_ns);
     }
+
+    struct kymo_pids pids = { 0 };
+    if (!kymo_perf_follows_threads(kymo_recorder_target(tracker->recorder)->kind))
+        kymo_proc_list(0, &pids);
+    KYMO_ARRAY_FOREACH(pid, &pids) {
+        uint64_t now_ns = kymo_clock_now();
+        const struct kymo_process *process = kymo_catalog_process(catalog, *pid, now_ns);
+        if (process && process->in_target)
+            kymo_mappings_space(tracker->mappings, *pid, now_ns);
+    }
+    free(pids.items);
 }
 
 struct kymo_error *kymo_tracker_start(struct kymo_tracker *tracker, struct kymo_source *source)
