@@ -27,8 +27,9 @@ SCRIPTS = {
         perf-workload </run/steps >/dev/null &
         exec 3>/run/steps
         attach record -o machine.pftrace -a --sources stacks -F 200
-        echo spin=300 >&3; echo exit >&3; wait %1
-        perf-twin spin=300
+        # A virtual CPU that waits for a real one misses timer samples, so spin for long.
+        echo spin=1200 >&3; echo exit >&3; wait %1
+        perf-twin spin=1200
         detach""",
     "cgroup": f"""
         echo +pids >/sys/fs/cgroup/cgroup.subtree_control
@@ -72,9 +73,9 @@ SCRIPTS = {
         attach record -o switches.pftrace -a --sources sched --sched-backend perf
         perf-workload nap=30 spin=100
         detach""",
-    "time_namespace": """
+    "time_namespace": f"""
         unshare --fork --time --boottime 100000 \
-            kymo record -o shifted.pftrace --sources stacks -F 200 -- perf-workload spin=200""",
+            kymo record -o shifted.pftrace {EACH_CALL} -- perf-workload call=30""",
     "closed": """
         mkdir -m 777 /run/nobody; cp "$(command -v kymo)" /run/nobody
         for level in 3 4; do
@@ -151,7 +152,7 @@ def test_samples_are_on_the_clock_of_the_recorders_time_namespace(guest, ran):
     ran["time_namespace"].expect(0)
     trace = load(guest, "shifted")
     assert trace.value("select min(ts) from perf_sample") > 100000e9
-    assert count(samples(trace), MAIN_TO_SPIN) > 20
+    assert count(samples(trace), ";main;call;") == 30
 
 
 def test_closed_perf_events_come_with_a_remedy_that_works(ran):
