@@ -192,6 +192,19 @@ def test_a_reused_pid_is_a_new_process():
         ("first", 3 * MS), ("second", 2 * MS)]
 
 
+@pytest.mark.parametrize("reuses, is_found", [(1024, True), (1025, False)])
+def test_a_waker_is_found_through_a_limited_number_of_reuses(reuses, is_found):
+    made = MadeTrace()
+    made.thread(7, "app")
+    made.wait(7, 0, MS + 1, stack="read", waker_tid=50)
+    for i in range(reuses + 1):
+        made.names[50] = f"owner{i}"
+        made.switch((1 + 200 * i) * MS, 0, 50)
+        made.switch((2 + 200 * i) * MS, 0, 0, DEAD)
+    text = kymo("report", made.save()).stdout
+    assert ("app (pid 7) in read" + ", woken by owner0 (pid 50)" * is_found + "\n") in text
+
+
 def test_lost_switches_make_no_queueing():
     made = MadeTrace()
     made.thread(50, "app")

@@ -1,5 +1,8 @@
 #include "trace/reader/trace.h"
 
+/* Every wait may look up its waker, so the search has to be short whatever the trace holds. */
+#define REUSE_LIMIT 1024
+
 void kymo_trace_deinit(struct kymo_trace *trace)
 {
     KYMO_ARRAY_FOREACH(process, &trace->processes)
@@ -24,9 +27,12 @@ struct kymo_trace_thread *kymo_trace_find_thread(const struct kymo_trace *trace,
                                                  uint64_t time_ns)
 {
     struct kymo_trace_thread *thread = kymo_map_get(&trace->latest_threads, (uint32_t)tid);
-    while (thread && thread->predecessor && (!thread->first_ns || thread->first_ns > time_ns))
+    for (size_t reuses = 0; thread && reuses <= REUSE_LIMIT; reuses++) {
+        if (!thread->predecessor || (thread->first_ns && thread->first_ns <= time_ns))
+            return thread;
         thread = thread->predecessor;
-    return thread;
+    }
+    return NULL;
 }
 
 const char *kymo_trace_text(const struct kymo_trace *trace, kymo_string_id id)
