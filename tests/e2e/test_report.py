@@ -364,14 +364,14 @@ def test_a_small_file_cannot_take_gigabytes():
 
 
 def test_a_very_deep_stack_keeps_its_innermost_frames():
-    made, names = MadeTrace(), [f"f{i}" for i in range(3000)]
+    made, names = MadeTrace(), [f"f{i}" for i in range(9000)]
     made.thread(7, "app")
     made.sample(0, 7, *reversed(names))
     made.wait(7, MS, 2 * MS, stack="\n".join(names))
     made.save()
     for waits in ([], ["--waits"]):
         line = kymo("export", "--format", "folded", *waits, "made.pftrace").stdout
-        assert line.split()[0].split(";") == ["app", *reversed(names[:2048])]
+        assert line.split()[0].split(";") == ["app", *reversed(names[:8192])]
 
 
 def test_baseline_shows_what_changed():

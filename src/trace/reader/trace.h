@@ -17,7 +17,7 @@
 /* An id in the trace's strings. 0 is the empty string. */
 typedef uint32_t kymo_string_id;
 /* A deeper stack keeps its innermost frames, since every use of a stack walks all of it. */
-#define KYMO_TRACE_STACK_LIMIT 2048
+#define KYMO_TRACE_STACK_LIMIT 8192
 /* An index in the trace's stacks. 0 is the empty stack. */
 typedef uint32_t kymo_stack_id;
 
