@@ -248,7 +248,8 @@ def test_only_the_owner_can_snap(nobody):
 
 @pytest.mark.plain
 def test_memory_is_reserved_up_front():
-    status = Path(f"/proc/{Watch('--memory=48M').process.pid}/status").read_text()
+    watch = Watch("--memory=48M", sources=None)
+    status = Path(f"/proc/{watch.process.pid}/status").read_text()
     assert int(re.search(r"^RssAnon:\s+(\d+) kB", status, re.M)[1]) > (48 + 8) << 10
 
 

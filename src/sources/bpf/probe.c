@@ -167,7 +167,9 @@ struct kymo_error *kymo_probe_create(struct kymo_recorder *recorder, enum kymo_p
     getrlimit(RLIMIT_MEMLOCK, &locked);
     struct kymo_error *err = load(probe, user, expected);
     setrlimit(RLIMIT_MEMLOCK, &locked);
-    malloc_trim(0); /* the kernel's types took megabytes */
+    /* The kernel's types took megabytes. A flight recorder must keep the heap that it reserved. */
+    if (!kymo_recorder_is_watching(recorder))
+        malloc_trim(0);
     if (err)
         return err;
     if (probe->fit_for != user)
