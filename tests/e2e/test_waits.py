@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from bpf_support import PLACES, Ran, need_bpf
-from harness import Trace, need, peer, run
+from harness import Trace, kymo, need, peer, run
 
 HOLD_NS = 20_000_000
 NAPS = 10_000
@@ -15,6 +15,11 @@ RECORD = "kymo record --sources waits -o trace.pftrace"
 SCRIPTS = {
     "scenes": "kymo record -o trace.pftrace -- waits-scenes mutex pipe sleep sparse >out",
     "after-chatter": f"{RECORD} -- waits-scenes 1000 chatter mutex vfork >out",
+    "stripped": f"""
+        mkdir symbols; cp "$(command -v waits-scenes)" symbols
+        strip -o stripped symbols/waits-scenes
+        {RECORD} -- ./stripped mutex >out
+    """,
     "threshold": f"{RECORD} --min-wait 1m -- waits-scenes mutex pipe sleep >out",
     # The guest has no disk, so it syncs a device that takes 20 ms for each request.
     "sync": f"""
@@ -230,6 +235,12 @@ def test_return_address_in_a_register(ran):
     _, waits = waits_of(ran.path("after-chatter"))
     wait, = (wait for wait in waits if wait.name == "vfork in scene_vfork")
     assert wait.stack.has("scene_vfork", "main") and wait.state == "D"
+
+
+def test_symbols_names_stripped_waits(ran):
+    path = ran.path("stripped")
+    assert "take_lock" not in kymo("report", path).stdout
+    assert "take_lock" in kymo("report", path, "--symbols", path.parent / "symbols").stdout
 
 
 def test_min_wait(ran):
