@@ -246,6 +246,9 @@ static struct kymo_error *on_switch(struct walk *walk, const struct kymo_trace_e
     }
     if (err || !event->thread)
         return err;
+    if (KYMO_UNLIKELY(event->state & KYMO_TASK_UNSEEN) &&
+        state_of(walk, event->thread) == KYMO_STATE_RUNNABLE)
+        forget_state(walk, event->thread);
     ended.thread = event->thread;
     ended.cpu = event->cpu;
     ended.end_ns = event->time_ns;

@@ -170,6 +170,8 @@ enum {
     PB_SWITCH_NEXT_COMM = 5,
     PB_SWITCH_NEXT_PID = 6,
     PB_SWITCH_NEXT_PRIO = 7,
+    /* The state in a switch that stands in for unseen ones: asleep, yet preempted. */
+    PB_STATE_UNSEEN = 0x101,
 
     /* ProcessTree */
     PB_TREE_PROCESS = 1,

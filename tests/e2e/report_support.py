@@ -8,6 +8,7 @@ import zlib
 from harness import kymo
 
 START = 10**12
+UNSEEN = 0x101  # the state of a switch that kymo made up, so no queueing is known to end there
 MS = 10**6
 BEGIN, END, INSTANT, COUNTER = 1, 2, 3, 4
 RUNNABLE, SLEEPING, UNINTERRUPTIBLE, DEAD, PREEMPTED = 0, 1, 2, 0x20, 0x100
@@ -189,7 +190,10 @@ def states_by_sql(trace, begin, end, by="process.pid"):
             from thread_state
             where dur >= 0 or id in (select max(id) from thread_state group by utid)
         ) join thread using (utid) join process using (upid)
-        where inside > 0 and tid != 0 group by 1, 2""")
+        where inside > 0 and tid != 0 and not (state in ('R', 'R+') and (tid, ts + dur) in (
+            select extract_arg(arg_set_id, 'next_pid'), ts from ftrace_event
+            where name = 'sched_switch' and extract_arg(arg_set_id, 'prev_state') = {UNSEEN}))
+        group by 1, 2""")
     return {(row[0], row[1]): (row[2], row[3]) for row in rows}
 
 

@@ -218,6 +218,19 @@ def test_lost_switches_make_no_queueing():
     assert "lost" in answer["notices"][0]
 
 
+def test_unseen_switches_make_no_queueing():
+    made = MadeTrace()
+    made.thread(50, "app")
+    made.switch(0, 0, 50)
+    # Preempted after 1 ms, and next seen leaving its CPU 9 ms later.
+    columns = [(5, "swapper"), (5, "app"), (1, varint(START + MS) + varint(9 * MS) + varint(0)),
+               (2, varint(0) + varint(0x101) + varint(1)), (3, b"\0" + varint(50) + b"\0"),
+               (4, b"\1\1\1"), (6, b"\0\1\0")]
+    made.packets.append(packet((1, [(1, 0), (4, columns)])))
+    row = report(made.save())["processes"][0]
+    assert (row["cpu_ns"], row["runnable"]["count"]) == (MS, 0)
+
+
 def test_a_stall_that_was_recorded_twice_counts_once():
     made = MadeTrace()
     made.thread(50, "app")

@@ -6,18 +6,20 @@ import pytest
 
 from bpf_support import PLACES, Ran, need_bpf
 from harness import WITH_TRACEFS, Trace, need_root, program, record, run
+from report_support import UNSEEN
 
 FLOOD_ROUNDS = 30_000
 
+BOTH = ("kymo record --sources sched --sched-backend ftrace -o ftrace.pftrace -- "
+        "kymo record --sources sched --sched-backend bpf -o bpf.pftrace --")
+
 SCRIPTS = {
-    "both": """
-        kymo record --sources sched --sched-backend ftrace -o ftrace.pftrace -- \\
-          kymo record --sources sched --sched-backend bpf -o bpf.pftrace -- \\
-          waits-scenes 500 chatter mutex pipe sleep >out
-    """,
+    "both": f"{BOTH} waits-scenes 500 chatter mutex pipe sleep >out",
+    "exec": f"{BOTH} waits-scenes exec >out",
     # The recorder stands still while one CPU has more events than its ring holds.
     "flood": f"""
-        kymo record --sources sched --sched-backend bpf -o trace.pftrace -- sh -c '
+        {BOTH} sh -c '
+          taskset -c 0 waits-scenes sleep >before
           kill -STOP $PPID
           taskset -c 0 waits-scenes {FLOOD_ROUNDS} chatter >out
           kill -CONT $PPID
@@ -95,14 +97,33 @@ def test_back_ends_agree_on_times(ran):
     assert merged == sorted(merged)
 
 
+@pytest.mark.parametrize("back_end", ["bpf", "ftrace"])
+def test_break_in_the_chain_is_told_and_blames_no_one(ran, back_end):
+    """No switch tells that a thread which execs has become its process's first."""
+    former, = ran.printed("exec", "former")
+    echo, _ = ran.printed("exec", "echo")
+    assert ran["exec"].stderr.count("did not report how a thread got its CPU") == 2
+    trace = Trace(ran.path("exec", f"{back_end}.pftrace")).assert_healthy()
+    assert trace.value("select end_state from sched join thread using (utid) where tid = ?"
+                       " order by ts desc limit 1", former) == "S"
+    wakers = trace.column(
+        "select tid from ftrace_event join thread using (utid) where ftrace_event.name ="
+        " 'sched_waking' and extract_arg(arg_set_id, 'pid') = ?", echo)
+    assert former not in wakers
+
+
+def flood_pid(ran, file):
+    return int(ran.path("flood", file).read_text().split()[1])
+
+
 def test_full_ring_is_counted(ran):
-    counts = ran["flood"].summary["sched"]
+    lost = int(re.search(r"([\d,]+) lost", ran["flood"].stderr)[1].replace(",", ""))
     # A round has two switches and at least one waking, of which a ring holds under 65,536.
-    assert counts.lost >= 3 * FLOOD_ROUNDS - 65_536
-    trace = Trace(ran.path("flood"))
-    assert counts.lost == trace.value(
+    assert lost >= 3 * FLOOD_ROUNDS - 65_536
+    trace = Trace(ran.path("flood", "bpf.pftrace"))
+    assert lost == trace.value(
         "select sum(extract_arg(arg_set_id, 'debug.events')) from slice where name = 'loss'")
-    after = int(ran.path("flood", "after").read_text().split()[1])
+    after = flood_pid(ran, "after")
     assert trace.value("select count(*) from thread_state join thread using (utid)"
                        " where tid = ? and state = 'S' and dur > 19e6", after) >= 1
 
@@ -111,6 +132,23 @@ def test_nothing_outlives_the_recorder(ran):
     """The script has waited until the kernel no longer knew any of these programs."""
     names = set(re.findall(r"name (\w+)", ran.path("killed", "loaded").read_text()))
     assert names >= {"kymo_switch", "kymo_waking", "kymo_first_run", "kymo_fork"}
+
+
+# After the others that use `ran`, or pytest would run the scripts of each place twice.
+@pytest.mark.parametrize("ran", PLACES[1:], indirect=True)
+def test_kept_and_lost_add_up_to_what_ftrace_saw(ran):
+    """In the guest, where nothing else could fill the other CPU's ring."""
+    def total(back_end):
+        trace = Trace(ran.path("flood", f"{back_end}.pftrace"))
+        edges = [trace.value("select max(ts) from sched join thread using (utid) where tid = ?",
+                             flood_pid(ran, file)) for file in ("before", "after")]
+        return trace.value(
+            "select count(*) from ftrace_event where cpu = 0 and ts between ? and ? and (name ="
+            " 'sched_waking' or name = 'sched_switch' and"
+            f" extract_arg(arg_set_id, 'prev_state') != {UNSEEN})", *edges) + trace.value(
+            "select total(extract_arg(arg_set_id, 'debug.events')) from slice where name = 'loss'")
+
+    assert total("bpf") == total("ftrace") >= 3 * FLOOD_ROUNDS
 
 
 def test_is_chosen_by_itself():

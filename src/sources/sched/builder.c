@@ -87,6 +87,18 @@ void kymo_sched_builder_lose(struct kymo_sched_builder *builder, unsigned cpu, u
     kymo_lane_lose(lane, events);
 }
 
+static void note_breaks(const struct kymo_sched_builder *builder)
+{
+    uint64_t breaks = 0;
+    KYMO_ARRAY_FOREACH(lane, &builder->lanes)
+        breaks += lane->breaks;
+    if (breaks)
+        kymo_recorder_note(builder->source->recorder,
+                           "the kernel did not report how a thread got its CPU in %s of the "
+                           "switches; the time before those is shown as idle",
+                           kymo_count_format(breaks).text);
+}
+
 void kymo_sched_builder_flush(struct kymo_sched_builder *builder, enum kymo_flush flush,
                               uint64_t complete_ns)
 {
@@ -94,6 +106,8 @@ void kymo_sched_builder_flush(struct kymo_sched_builder *builder, enum kymo_flus
         kymo_wait_rules_check(builder->waits, complete_ns);
     if (flush == KYMO_FLUSH_NONE)
         return;
+    if (flush == KYMO_FLUSH_FINAL)
+        note_breaks(builder);
     KYMO_ARRAY_FOREACH(lane, &builder->lanes) {
         /* A thread may have had its CPU for the whole of a window, with no event to show it. */
         bool busy = flush == KYMO_FLUSH_SNAPSHOT && lane->running_since_ns && lane->running_tid;

@@ -184,12 +184,15 @@ static void full_waking(struct kymo_buffer *out, uint64_t time_ns, pid_t waker,
     kymo_proto_end(out, event);
 }
 
-/* Ends the running thread's slice at the last event that vouches for it. */
+/*
+ * Ends the running thread's slice at the last event that vouches for it. Perfetto has no unknown
+ * state, and would count a runnable thread as queued for as long as it then sleeps.
+ */
 static void close_slice(struct bundle *bundle)
 {
     if (!bundle->cpu.running)
         return;
-    compact_switch(bundle, bundle->cpu.last_ns, KYMO_TASK_RUNNABLE, bundle->block->task_count);
+    compact_switch(bundle, bundle->cpu.last_ns, PB_STATE_UNSEEN, bundle->block->task_count);
     bundle->names_idle = true;
 }
 
@@ -204,7 +207,7 @@ static void switch_from(struct bundle *bundle, uint64_t time_ns, uint64_t state,
     }
     close_slice(bundle);
     if (tasks[prev].tid)
-        compact_switch(bundle, time_ns, KYMO_TASK_RUNNABLE, prev);
+        compact_switch(bundle, time_ns, PB_STATE_UNSEEN, prev);
     compact_switch(bundle, time_ns, state, next);
 }
 

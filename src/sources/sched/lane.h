@@ -11,6 +11,7 @@
 struct kymo_lane {
     unsigned cpu;
     uint64_t events, lost; /* since the last block */
+    uint64_t breaks;       /* ever: switches from another thread than the last one brought in */
     bool after_gap;
     pid_t running_tid;         /* brought in by the last switch */
     uint64_t running_since_ns; /* 0 before the first switch, and after a gap */
@@ -96,6 +97,7 @@ KYMO_ALWAYS_INLINE void kymo_lane_switch(struct kymo_lane *lane, const struct ky
 {
     if (KYMO_UNLIKELY(!kymo_lane_is_running(lane, event->prev.tid))) {
         static const struct kymo_task idle = { 0, 120, NULL };
+        lane->breaks += lane->running_since_ns != 0;
         bool unknown = event->prev.tid == KYMO_TID_CURRENT;
         kymo_lane_note_running(lane, kymo_lane_add_task(lane, unknown ? idle : event->prev));
     }

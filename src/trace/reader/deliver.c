@@ -73,7 +73,7 @@ static void deliver_switch(struct kymo_decoder *decoder, struct kymo_decoded_cpu
     event->thread = named_thread(decoder, fields[0], fields[1], event->time_ns);
     event->other =
         fields[3] ? named_thread(decoder, fields[3] - 1, fields[4], event->time_ns) : cpu->current;
-    event->state = (uint32_t)fields[2];
+    event->state = fields[2] == PB_STATE_UNSEEN ? KYMO_TASK_UNSEEN : (uint32_t)fields[2];
     cpu->switched = true;
     cpu->current = event->thread;
     touch(event->other, event->time_ns);

@@ -290,6 +290,20 @@ static FRAME void scene_naps(void)
         nanosleep(&(struct timespec){ .tv_nsec = 1 }, NULL);
 }
 
+static void *exec_chatter(void *unused)
+{
+    printf("former %d\n", gettid());
+    execl("/proc/thread-self/exe", "waits-scenes", "1", "chatter", NULL);
+    err(1, "exec");
+    return unused;
+}
+
+/* A thread takes over its process's id while it has a CPU. */
+static void scene_exec(void)
+{
+    pthread_join(spawn(exec_chatter, NULL), NULL);
+}
+
 int main(int argc, char **argv)
 {
     static const struct {
@@ -299,7 +313,7 @@ int main(int argc, char **argv)
         { "mutex", scene_mutex }, { "pipe", scene_pipe },       { "sleep", scene_sleep },
         { "sync", scene_sync },   { "sparse", scene_sparse },   { "deadlock", scene_deadlock },
         { "input", scene_input }, { "chatter", scene_chatter }, { "naps", scene_naps },
-        { "vfork", scene_vfork },
+        { "vfork", scene_vfork }, { "exec", scene_exec },
     };
     setvbuf(stdout, NULL, _IOLBF, 0);
     if (pipe(there) < 0 || pipe(back) < 0)

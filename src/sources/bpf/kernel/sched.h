@@ -187,10 +187,12 @@ static __always_inline __u64 put_waking(struct kymo_bpf_ring *ring, struct task_
     if (!ring_enter(ring))
         return 0;
     __u64 now_ns = bpf_ktime_get_boot_ns();
-    if (unlikely(!reader_knows_current(ring))) {
+    /* An exec can change a thread's id, and a kernel can leave a switch unreported. */
+    __s32 tid = bpf_get_current_pid_tgid();
+    if (unlikely(!reader_knows_current(ring) || ring->current.tid != tid)) {
         struct task_struct *current = (void *)bpf_get_current_task();
         bpf_get_current_comm(ring->current.name, sizeof(ring->current.name));
-        ring->current.tid = bpf_get_current_pid_tgid();
+        ring->current.tid = tid;
         ring->current.priority = BPF_CORE_READ(current, prio) + 1;
         put_current(ring);
     }
