@@ -125,7 +125,10 @@ struct kymo_error *kymo_config_parse(const char *name, struct kymo_buffer *conte
 {
     if (is_binary(contents)) {
         struct kymo_error *err = kymo_config_unpack(contents->data, contents->size, out);
-        return err ? kymo_error_wrap(err, "%s is not text in UTF-8, and", name) : NULL;
+        return err ? kymo_error_wrap(
+                         err, "%s holds control characters (if it is text, save it as plain UTF-8)",
+                         name)
+                   : NULL;
     }
     const struct kymo_text_format format = { name, &kymo__tc__trace_config__descriptor,
                                              &kymo__tc__opaque__descriptor };

@@ -169,10 +169,11 @@ struct kymo_output_options kymo_tracing_output(struct kymo_tracing *tracing)
         .limit = config->write_into_file ? config->max_file_size_bytes : 0,
         .compression = kymo_config_compression(config),
         .from_ns = tracing->start_ns,
-        .is_window = true,
+        .is_window =
+            !config->write_into_file || tracing->stage != KYMO_TRACING_STARTED || tracing->triggers,
     };
-    /* What a ring overwrote before anyone read it is history, not loss. */
-    for (unsigned i = 0; i < KYMO_SOURCE_OWN; i++)
+    /* What a ring overwrote is history, unless periodic writes were meant to keep it all. */
+    for (unsigned i = 0; options.is_window && i < KYMO_SOURCE_OWN; i++)
         options.source_from_ns[i] = kymo_store_take_evicted(&tracing->store, i).until_ns;
     return options;
 }

@@ -35,6 +35,7 @@ static struct kymo_error *open_stream(struct kymo_tracing *tracing)
         .memory = memory,
         .done = &tracing->stream_ended,
     };
+    kymo_bell_deinit(&tracing->stream_ended); /* after an earlier failure */
     struct kymo_error *err =
         kymo_bell_init(&tracing->stream_ended, tracing->options.loop, on_stream_ended, tracing);
     err = err ?: kymo_stream_create(&options, &tracing->stream);

@@ -86,9 +86,10 @@ class Consumer(Producer):
         """The session's error, or "" for none."""
         return dict(fields(dict(fields(self._await(self.ending)[6]))[3])).get(3, b"").decode()
 
-    def read(self):
+    def read(self, meanwhile=lambda: None):
         """One ReadBuffers, as a trace."""
         call, trace, packet, more = self._invoke("ReadBuffers", b"", False), [], b"", True
+        meanwhile()
         while more:
             reply = dict(fields(self._await(call)[6]))
             more = reply.get(2)

@@ -1,6 +1,8 @@
 """kymo serve, driven by Perfetto's own client."""
 
+import contextlib
 import os
+import random
 import re
 import stat
 from pathlib import Path
@@ -89,6 +91,22 @@ def test_file_grows_and_stops_at_its_limit(daemon):
     assert 99_000 < os.path.getsize("trace") <= 100_000
     kept = numbers(healthy("trace"))
     assert kept == list(range(len(kept))) and len(kept) > 2000
+
+
+def test_file_counts_what_a_small_buffer_lost(daemon):
+    client = daemon.begin("buffers { size_kb: 64 }" + EVENTS + "write_into_file: true "
+                          "file_write_period_ms: 100 flush_timeout_ms: 600000")
+    wait_until(lambda: os.path.getsize("trace"), "the first write")
+    producer = Producer(daemon.producers).offer()
+    writer = Writer(producer)
+    for i in range(20000):
+        writer.write(plain_instant(f"n{i}"))
+    producer.close()
+    client.stop()
+    trace = Trace("trace")
+    lost = trace.value("select sum(extract_arg(arg_set_id, 'debug.events')) from slice "
+                       "where name = 'loss'")
+    assert lost > 0 and len(numbers(trace)) + lost == 20000
 
 
 def test_query_lists_producers_sources_and_sessions(daemon):
@@ -210,6 +228,42 @@ def test_silent_producer_and_dead_client_harm_nobody(daemon):
     client.stop()
     assert healthy("trace", allow=["traced_flushes_failed"]).value(COUNT, "step") == 10
     wait_until(lambda: not daemon.sessions(), "no sessions")
+
+
+def test_consumer_that_stops_reading_holds_up_nobody_and_loses_nothing(daemon):
+    consumer = Consumer(daemon.consumers)
+    consumer.enable((1, pb((1, 65536))), WIRE_CONFIG[1])
+    producer = Producer(daemon.producers).offer()
+    writer = Writer(producer)
+    for i in range(300):
+        writer.write(plain_instant(f"n{i}" + " " * 50_000))
+    producer.close()
+    consumer.tell("DisableTracing")
+    consumer.ended()
+    assert daemon.sessions() == ["DISABLED"]
+    Path("trace").write_bytes(consumer.read(
+        meanwhile=lambda: daemon.client("--txt", "-c", "-", "-o", "other",
+                                        input=BUFFER + "duration_ms: 10")))
+    assert numbers(healthy("trace")) == list(range(300))
+
+
+def test_calls_in_any_order_and_malformed_ones(daemon):
+    chance = random.Random(1)
+    config = pb(*WIRE_CONFIG, (14, 1), (22, "a"), (23, 1))
+    for _ in range(20):
+        consumers = [Consumer(daemon.consumers) for _ in range(3)]
+        for _ in range(60):
+            consumer = chance.choice(consumers)
+            method = chance.choice(sorted(consumer.methods))
+            usual = {"EnableTracing": (1, config), "Detach": (1, "k"), "Attach": (1, "k"),
+                     "CloneSession": (4, "a"), "ObserveEvents": (1, 6)}.get(method, (1, 1))
+            pair = usual if chance.random() < 0.9 else (1, chance.randbytes(8))
+            with contextlib.suppress(ConnectionError):
+                consumer.tell(method, pair)
+        for consumer in consumers:
+            consumer.close()
+    daemon.client("--txt", "-c", "-", "-o", "trace", input=BUFFER + "duration_ms: 10")
+    assert healthy("trace").value(COUNT, "recording") == 1
 
 
 def test_session_limit(daemon):
