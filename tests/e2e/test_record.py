@@ -75,18 +75,21 @@ def test_the_command_keeps_its_streams_and_status():
     kymo("record", "--", "sh", "-c", "kill -KILL $$", status=137)
 
 
-def test_the_command_inherits_nothing_of_kymo():
+def test_the_command_inherits_nothing_of_kymo_but_the_socket_for_spans():
     script = ("grep -E '^Sig(Blk|Ign)' /proc/self/status; ulimit -n; nice; ls /proc/self/fd;"
               " cat /proc/self/oom_score_adj; readlink /proc/self/ns/mnt")
 
     def prepare():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (900, 1000))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (900, 1024))
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
 
     for command in (["bash", "-c", script], ["grep", "^Sig[BI]", "/proc/self/status"]):
         expected = run(*command, preexec_fn=prepare).stdout
-        assert kymo("record", "--", *command, preexec_fn=prepare).stdout == expected
-        assert kymo("watch", "--dir=d", "--", *command, preexec_fn=prepare).stdout == expected
+        for verb in (["record"], ["watch", "--dir=d"]):
+            lines = kymo(*verb, "--", *command, preexec_fn=prepare).stdout.splitlines()
+            if command[0] == "bash":
+                lines.remove("1023")
+            assert lines == expected.splitlines()
 
 
 @pytest.mark.concurrent
