@@ -43,6 +43,15 @@ def test_a_processs_memory_agrees_with_its_status(sources):
                            join process using (upid) where t.name = 'mem.virt'""") == [load.pid]
 
 
+@pytest.mark.plain
+@pytest.mark.parametrize("sources", ["system", "procs,system"])
+def test_a_command_has_none_of_kymos_memory_from_before_its_exec(sources):
+    need_root()
+    trace = record("--sources", sources, "--", "sleep", "0.1")
+    assert "memory" in trace.result.summary
+    assert max(values(trace, "mem.rss.anon")) < MIB / 2
+
+
 def test_the_machines_counters_lie_between_two_readings():
     def read():
         cpus = re.findall(r"^cpu\d+ \d+ \d+ \d+ (\d+)", Path("/proc/stat").read_text(), re.M)

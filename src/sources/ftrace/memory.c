@@ -53,6 +53,7 @@ struct memory {
     KYMO_ARRAY(struct size) sizes;
     struct kymo_map latest; /* a thread and member, to 1 + its last place in `sizes` */
     KYMO_ARRAY(struct kymo_memory_entry) entries;
+    _Atomic uint64_t released_ns; /* the first reduce's time, by when a command has made its exec */
 };
 
 static uint64_t key_of(pid_t tid, uint8_t kind)
@@ -105,12 +106,29 @@ static void on_loss(void *context, KYMO_UNUSED unsigned cpu, uint64_t time_ns, u
     kymo_source_lose(&memory->source, events);
 }
 
+/*
+ * Until its exec, a command is a copy of kymo. Without `procs` the catalog never hears of the exec,
+ * so the time decides.
+ */
+static bool is_targets_size(const struct memory *memory, struct kymo_thread *thread,
+                            uint64_t time_ns)
+{
+    struct kymo_recorder *recorder = memory->source.recorder;
+    const struct kymo_target *target = kymo_recorder_target(recorder);
+    if (target->kind != KYMO_TARGET_COMMAND || thread->pid != target->pid ||
+        time_ns >= memory->released_ns)
+        return kymo_thread_process(thread)->in_target;
+    const struct kymo_process *then =
+        kymo_catalog_process(kymo_recorder_catalog(recorder), thread->pid, time_ns);
+    return then && then->exec_count;
+}
+
 /* Stalls are kept for every thread, as scheduling is; sizes only for the target. */
 static void add_entry(struct memory *memory, pid_t tid, struct kymo_memory_entry entry)
 {
     struct kymo_thread *thread =
         kymo_catalog_thread(kymo_recorder_catalog(memory->source.recorder), 0, tid, entry.time_ns);
-    if (thread && !entry.is_stall && !kymo_thread_process(thread)->in_target)
+    if (thread && !entry.is_stall && !is_targets_size(memory, thread, entry.time_ns))
         return;
     if (!thread || !KYMO_ARRAY_RESERVE(&memory->entries, 1)) {
         kymo_source_lose(&memory->source, 1);
@@ -175,6 +193,8 @@ static void pair_edges(struct memory *memory, uint64_t complete_ns)
 static void memory_reduce(struct kymo_source *source, enum kymo_flush flush)
 {
     struct memory *memory = (struct memory *)source;
+    if (!memory->released_ns)
+        memory->released_ns = kymo_clock_now();
     uint64_t complete_ns = kymo_feed_reduce(memory->feed);
     if (flush == KYMO_FLUSH_NONE)
         return;
@@ -206,7 +226,9 @@ static struct kymo_error *memory_start(struct kymo_source *source)
 
 static void memory_drain(struct kymo_source *source, struct kymo_drain *drain)
 {
-    kymo_feed_drain(((struct memory *)source)->feed, drain);
+    struct memory *memory = (struct memory *)source;
+    kymo_feed_drain(memory->feed, drain);
+    drain->reduce |= !memory->released_ns;
 }
 
 static void memory_stop(struct kymo_source *source)
