@@ -125,7 +125,8 @@ static bool catch_details(const struct kymo_connector *connector, struct kymo_ta
             memcpy(event->command, command, event->command_size = size);
     }
     struct kymo_task_stat stat;
-    if (exec && !connector->skips_threads && kymo_task_stat_read(event->pid, event->pid, &stat))
+    if (exec && (in_target || !connector->skips_threads) &&
+        kymo_task_stat_read(event->pid, event->pid, &stat))
         memcpy(event->name, stat.name, sizeof(event->name));
     struct kymo_task_status status;
     if (in_target && kymo_task_status_read(event->tid, &status))
@@ -164,6 +165,7 @@ static void *run(void *argument)
                 connector->active_ns = event.time_ns;
             if (event.inner_tid)
                 mark_nested(connector, event.pid);
+            event.is_repeat = true;
             if (caught)
                 push(connector, &event);
         }

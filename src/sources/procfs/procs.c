@@ -25,6 +25,7 @@ struct procs {
     struct kymo_lives lives;
 
     struct kymo_perf_feed *perf;
+    struct kymo_map perf_execs; /* the pids whose exec the connector has yet to report */
 
     struct kymo_connector *connector;
     struct kymo_task_events events;
@@ -63,6 +64,28 @@ static void on_exec(struct procs *procs, pid_t pid, const char *name, uint64_t t
     kymo_lives_follow(&procs->lives, pid, time_ns, 0);
 }
 
+/*
+ * perf has the same exec with an earlier time, and always with its name. But it misses those on a
+ * CPU that has only just come online, and those that a full ring lost.
+ */
+static void on_connector_exec(struct procs *procs, const struct kymo_task_event *exec)
+{
+    pid_t pid = exec->pid;
+    struct kymo_task_stat stat;
+    if (!procs->perf)
+        on_exec(procs, pid, exec->name, exec->time_ns);
+    else if (exec->is_repeat || procs->perf_inherited)
+        kymo_catalog_note_name(procs->catalog, pid, pid, exec->name, exec->time_ns);
+    else if (kymo_map_get_number(&procs->perf_execs, (uint64_t)pid))
+        kymo_map_remove(&procs->perf_execs, (uint64_t)pid);
+    else if (kymo_task_stat_read(pid, pid, &stat) && stat.start_ns <= exec->time_ns)
+        on_exec(procs, pid, stat.name, exec->time_ns);
+    else
+        on_exec(procs, pid, "", exec->time_ns);
+    kymo_catalog_note_command(procs->catalog, pid, exec->command, exec->command_size,
+                              exec->time_ns);
+}
+
 static void on_connector_event(struct procs *procs, const struct kymo_task_event *event)
 {
     struct kymo_catalog *catalog = procs->catalog;
@@ -71,13 +94,7 @@ static void on_connector_event(struct procs *procs, const struct kymo_task_event
         on_fork(procs, event);
         break;
     case KYMO_TASK_EXEC:
-        /* perf has the same exec with an earlier time, and always with its name. */
-        if (procs->perf)
-            kymo_catalog_note_name(catalog, event->pid, event->pid, event->name, event->time_ns);
-        else
-            on_exec(procs, event->pid, event->name, event->time_ns);
-        kymo_catalog_note_command(catalog, event->pid, event->command, event->command_size,
-                                  event->time_ns);
+        on_connector_exec(procs, event);
         break;
     case KYMO_TASK_NAME:
         kymo_catalog_note_name(catalog, event->pid, event->tid, event->name, event->time_ns);
@@ -86,6 +103,7 @@ static void on_connector_event(struct procs *procs, const struct kymo_task_event
         kymo_catalog_note_user(catalog, event->pid, event->user, event->time_ns);
         break;
     case KYMO_TASK_EXIT:
+        kymo_map_remove(&procs->perf_execs, (uint64_t)event->tid);
         kymo_catalog_note_exit(catalog, event->pid, event->tid, event->time_ns);
         kymo_lives_note_status(&procs->lives, event->pid, event->tid, event->wait_status,
                                event->time_ns);
@@ -168,6 +186,8 @@ static void on_perf_record(void *context, const struct kymo_perf_record *record)
         on_exec(procs, record->pid, record->comm, record->time_ns);
         if (!procs->connector)
             catch_command(procs, record);
+        else if (!procs->perf_inherited)
+            kymo_map_put_number(&procs->perf_execs, (uint64_t)record->pid, 1);
     } else if (record->type == PERF_RECORD_COMM) {
         kymo_catalog_note_name(procs->catalog, record->pid, record->tid, record->comm,
                                record->time_ns);
@@ -367,6 +387,7 @@ static void destroy(struct kymo_source *source)
     kymo_connector_destroy(procs->connector);
     kymo_task_events_deinit(&procs->events);
     kymo_perf_feed_destroy(procs->perf);
+    kymo_map_deinit(&procs->perf_execs);
     if (procs->poll_timer)
         event_free(procs->poll_timer);
     kymo_poller_deinit(&procs->poller);

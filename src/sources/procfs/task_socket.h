@@ -23,6 +23,7 @@ struct kymo_task_event {
     char *command;                  /* EXEC in the target, where it was caught; owned */
     size_t command_size;
     uint64_t time_ns;
+    bool is_repeat; /* a second report of the event, with what was caught */
 };
 
 struct kymo_task_batch {
