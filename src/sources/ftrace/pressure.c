@@ -124,6 +124,7 @@ static void pressure_destroy(struct kymo_source *source)
 
 static const struct kymo_source_type pressure_type = {
     .name = "pressure",
+    .only_if_fed = true,
     .start = pressure_start,
     .reduce = pressure_reduce,
     .destroy = pressure_destroy,
