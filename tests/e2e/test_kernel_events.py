@@ -104,10 +104,14 @@ def test_trace_marker_gives_slices():
         "sh", "-c", script)
     assert Trace("trace").assert_healthy().value(
         "select count(*) from slice where name = 'marked' and dur > 0") == 1
+    assert "cannot filter ftrace/print" in kymo("record", "-e", "@marker", "--filter", "ip > 0",
+                                                "--", "true", status=125).stderr
 
 
 @pytest.mark.parametrize("options, message", [
     (("-e", "sched/sched_swich"), "did you mean sched/sched_switch?"),
+    (("-e", "sched/switch"), "did you mean sched/sched_switch?"),
+    (("-e", "rq_issue"), "did you mean block/block_rq_issue?"),
     (("-e", "@irq", "--filter", "bogus > 1"), "refuses the filter 'bogus > 1' for irq/"),
     (("--filter", "pid == 1"), "after each -e"),
 ])

@@ -111,6 +111,22 @@ static struct kymo_error *no_preset(const char *preset)
                              preset, nearest.best);
 }
 
+/* The shortest name that ends as `pattern` does, in its group if it has one; or NULL. */
+static const char *find_unabridged(const struct kymo_event_names *names, const char *pattern)
+{
+    const char *slash = strchr(pattern, '/'), *best = NULL;
+    char glob[256];
+    if (slash)
+        snprintf(glob, sizeof(glob), "%.*s/*_%s", (int)(slash - pattern), pattern, slash + 1);
+    else
+        snprintf(glob, sizeof(glob), "*_%s", pattern);
+    KYMO_ARRAY_FOREACH(name, names) {
+        if (!fnmatch(glob, *name, 0) && (!best || strlen(*name) < strlen(best)))
+            best = *name;
+    }
+    return best;
+}
+
 static struct kymo_error *no_match(const struct kymo_event_names *names, const char *pattern)
 {
     if (!strcmp(pattern, "@marker") || !strcmp(pattern, KYMO_MARKER_EVENT))
@@ -133,10 +149,11 @@ static struct kymo_error *no_match(const struct kymo_event_names *names, const c
     }
     if (!whole.best)
         return kymo_error_format(KYMO_ERROR_UNSUPPORTED, "this kernel has no tracepoints");
+    const char *nearest = whole.distance <= part.distance + 2 && slash ? whole.best : part_of;
     return kymo_error_format(
         KYMO_ERROR_NOT_FOUND,
         "no tracepoint matches '%s'; did you mean %s? See kymo doctor --events", pattern,
-        whole.distance <= part.distance + 2 && slash ? whole.best : part_of);
+        (part.distance ? find_unabridged(names, pattern) : NULL) ?: nearest);
 }
 
 struct kymo_error *kymo_event_set_add(struct kymo_event_set *selection,

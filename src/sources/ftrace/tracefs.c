@@ -216,6 +216,11 @@ struct kymo_error *kymo_instance_enable(struct kymo_instance *instance, const ch
     struct kymo_error *err = filter ? kymo_file_write(instance->folder, path, filter) : NULL;
     if (err && err->errnum == EINVAL)
         return kymo_error_first(filter_error(instance->folder, path, event, filter), err);
+    if (err && err->errnum == ENOENT)
+        return kymo_error_first(
+            kymo_error_format(KYMO_ERROR_INVALID,
+                              "the kernel cannot filter %s; give it an -e without --filter", event),
+            err);
     snprintf(path, sizeof(path), "events/%s/enable", event);
     /* What programs write to trace_marker has no switch of this kind. */
     if (err || !strcmp(event, KYMO_MARKER_EVENT))
