@@ -117,6 +117,7 @@ def test_doctor_agrees_with_record_without_root(nobody):
                              status=125 if problem else 0)
         assert not problem or problem in result.stderr
     assert "sudo" in " ".join(sources["procs"]["notes"])
+    assert "run as root" in sources["events"]["problem"]
 
 
 def test_doctor_lists_tracepoints():

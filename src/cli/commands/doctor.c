@@ -85,8 +85,9 @@ static void take_notes(struct trial *trial, struct check *check)
 
 static struct kymo_error *trial_run(struct trial *trial)
 {
+    /* A source fails for a trigger that was asked for, and `events` has no other job here. */
     KYMO_ARRAY_FOREACH(rule, &trial->rules)
-        rule->is_default = true;
+        rule->is_default = rule->kind != KYMO_RULE_OOM;
     for (const struct kymo_wiring *const *wiring = kymo_wirings(); *wiring; wiring++) {
         struct check *check = &trial->checks[trial->count++];
         *check = (struct check){ *wiring, .notes = json_object_new_array() };
