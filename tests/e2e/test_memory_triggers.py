@@ -52,13 +52,23 @@ SCRIPTS = {
         for cpu in 0 1; do taskset -c $cpu sh -c 'echo 1 >/proc/sys/vm/compact_memory'; done
         kill -CONT $(<once.pid); saved once; sleep 2.5; stop once
     """,
+    "idle": f"""
+        watch idle-memory {SOURCES} --on memory=0
+        watch idle-event --sources procs --on event=sys_enter_getpgid
+        taskset -c 1 perl -e 'syscall 121, 0'; saved idle-event
+        taskset -c 1 sh -c 'echo 1 >/proc/sys/vm/compact_memory'; saved idle-memory
+        stop idle-memory idle-event
+    """,
+    # A recorder that is stopped cannot have put its perf events on the new CPU before the exec.
     "late": f"""
         echo 0 >/sys/devices/system/cpu/cpu1/online
         watch late {SOURCES} --on memory=0; watch hit --sources procs --on event=sys_enter_getpgid
+        kill -STOP $(<late.pid)
         echo 1 >/sys/devices/system/cpu/cpu1/online
-        taskset -c 1 sh -c 'echo 1 >/proc/sys/vm/compact_memory'
+        taskset -c 1 sh -c 'echo 1 >/proc/sys/vm/compact_memory; kill -CONT $0; kill -STOP $$' \\
+          $(<late.pid) &
         taskset -c 1 perl -e 'syscall 121, 0; print $$'
-        saved late; saved hit; stop late hit
+        saved late; saved hit; kill -KILL $!; stop late hit
     """,
     # The kernel's own threads keep a tenth of the CPU, or no instance could be made.
     "starved": """
@@ -77,13 +87,16 @@ SCRIPTS = {
         saved before; kill $hog $victim; stop during before running
         echo $victim $hog
     """,
-    # Last, since it empties the page cache.
+    # Last, since it empties the page cache. A task that runs out of memory while the hog dies can
+    # make the kernel kill again, and the sleepers stand before this shell for that.
     "machine": f"""
-        echo always >{HUGE}
+        echo never >{HUGE}
+        for _ in 1 2 3; do choom -n 500 sleep 300 & done
         watch machine --on oom --on memory=0 --after 2s {SOURCES}
         choom -n 1000 ftrace-load hog 4096 0 || [ $? = 137 ]
         await grep -q 'saved .*oom' machine.log; stop machine
     """,
+    "kernel": "dmesg | tail -n 300",
 }
 
 
@@ -104,11 +117,12 @@ def stalls(trace):
 
 
 def assert_killed_hog(trace):
-    trigger, = (trigger for trigger in triggers(trace) if trigger["name"] == "oom")
+    trigger, = (trigger for trigger in triggers(trace)
+                if trigger["name"] == "oom" and not trigger["detail"].startswith("sleep "))
     assert trigger["detail"] == f"ftrace-load (pid {trigger['pid']}) was killed for lack of memory"
     assert trace.row("select ts, tid from slice join thread_track track on track_id = track.id"
                      " join thread using (utid) where slice.name = 'mem.oom_kill'"
-                     ) == (trigger["ts"], trigger["pid"])
+                     " and thread.name is not 'sleep'") == (trigger["ts"], trigger["pid"])
     return trigger["pid"]
 
 
@@ -140,6 +154,7 @@ def test_healthy_page_cache_turnover_writes_no_dump(guest, ran):
     ran["healthy"].expect(0)
     assert "entered reclaim" in triggers(only_dump(guest.folder / "eager"))[0]["detail"]
     assert not dumps(guest.folder / "calm")
+    assert "pressure" not in (guest.folder / "calm.log").read_text()
 
 
 @pytest.mark.parametrize("name", ["stalled", "unprivileged"])
@@ -156,9 +171,19 @@ def test_wake_ups_on_two_cpus_count_once_and_old_events_fire_nothing(guest, ran)
     assert "triggers suppressed: 0" in (guest.folder / "once.log").read_text()
 
 
+def test_one_hit_on_an_idle_cpu_fires_within_a_second(guest, ran):
+    ran["idle"].expect(0)
+    trace = only_dump(guest.folder / "idle-memory")
+    hit_ns = trace.value("select min(ts) from slice where category = 'kymo.reclaim'")
+    assert 0 < triggers(trace)[0]["ts"] - hit_ns < 1e9
+    # This trigger bears the time of the hit, and a dump reads the clocks as it begins.
+    trace = only_dump(guest.folder / "idle-event")
+    assert 0 < trace.value("select max(ts) from clock_snapshot") - triggers(trace)[0]["ts"] < 1e9
+
+
 def test_one_hit_on_a_cpu_that_started_offline_fires(guest, ran):
     ran["late"].expect(0)
-    assert "compaction" in dict(stalls(only_dump(guest.folder / "late")))
+    assert ("compaction", "sh") in stalls(only_dump(guest.folder / "late"))
     trace = only_dump(guest.folder / "hit").assert_healthy()
     trigger, = triggers(trace)
     assert trigger["tid"] == int(ran["late"].stdout)
