@@ -52,7 +52,8 @@ def test_a_running_process_is_followed_with_its_children():
 
 
 def test_the_kernel_filters_the_event_before_the_filter():
-    trace = record(*PROCS, "-e", "raw_syscalls/sys_exit", "--filter", "ret == -9",
+    failed_close = "ret == -9 && id == 3"
+    trace = record(*PROCS, "-e", "raw_syscalls/sys_exit", "--filter", failed_close,
                    "-e", "syscalls:sys_enter_clos[e]", "--", program("ftrace-load"), "mixed")
     assert count_events(trace, "sys_exit") == 3
     assert count_events(trace, "sys_enter_close") > 3
