@@ -1,6 +1,7 @@
 #include "serve/probes.h"
 
 #include "serve/polls.h"
+#include "serve/scope.h"
 #include "shm/protocol.h"
 #include "sources/bpf/sched.h"
 #include "sources/ftrace/events.h"
@@ -167,6 +168,8 @@ static struct kymo_error *create_stacks(struct builder *builder, const Kymo__Tc_
 {
     const Kymo__Tc__Timebase *timebase = config ? config->timebase : NULL;
     struct kymo_stacks_options options = { .frequency = config ? config->sampling_frequency : 0 };
+    options.wants = config ? kymo_scope_includes : NULL;
+    options.context = config;
     struct kymo_buffer *event = &builder->probes->sample_event;
     if (timebase) {
         struct kymo_error *err = name_event(timebase, event);

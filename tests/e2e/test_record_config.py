@@ -1,6 +1,7 @@
 """kymo record -c."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -107,3 +108,19 @@ def test_process_target_with_a_trigger():
     producer.call("ActivateTriggers", (1, "go"))
     recorder.wait()
     assert Trace("trace").value(COUNT, "go") == 1 and sleeper.alive()
+
+
+@pytest.mark.parametrize("scope, kept", [('target_cmdline: "spin-*" exclude_cmdline: "*b"', "a"),
+                                         ('exclude_cmdline: "/*/spin-a"', "b")])
+def test_scope_of_samples(scope, kept):
+    need_root()
+    for name in ("spin-a", "spin-b"):
+        shutil.copy("/bin/sh", name)
+    spin = "-c 'i=0; while [ $i -lt 200000 ]; do i=$((i+1)); done'"
+    trace = record_config(
+        BUFFER + source("linux.perf", "perf_event_config { timebase { frequency: 500 } "
+                        f"callstack_sampling {{ scope {{ {scope} }} }} }}"),
+        "--", "sh", "-c", f'"$PWD/spin-a" {spin}; "$PWD/spin-b" {spin}; true')
+    # The samples from between fork and exec are the shell's.
+    assert trace.column("select name from perf_sample join thread using (utid) where name like "
+                        "'spin-%' group by name having count(*) > 10") == [f"spin-{kept}"]

@@ -45,6 +45,8 @@ struct stacks {
     /* A request to pause arrives after its time, so the samples in between are left out here. */
     KYMO_ARRAY(struct pause) pauses;
     bool event_was_chosen;
+    bool (*wants)(const void *context, const struct kymo_process *process);
+    const void *context;
     uint64_t lost;
 };
 
@@ -103,6 +105,8 @@ static void add_sample(struct stacks *stacks, const struct kymo_perf_record *rec
         return;
     struct kymo_thread *thread = kymo_catalog_thread(kymo_recorder_catalog(stacks->source.recorder),
                                                      record->pid, record->tid, record->time_ns);
+    if (thread && stacks->wants && !stacks->wants(stacks->context, kymo_thread_process(thread)))
+        return;
     struct kymo_space *space = kymo_tracker_space(stacks->tracker, record->pid, record->time_ns);
     const struct kymo_stack *stack =
         thread ? kymo_profile_add(stacks->profile, record, space, kymo_thread_process(thread)->user)
@@ -340,6 +344,8 @@ struct kymo_error *kymo_stacks_create(struct kymo_recorder *recorder,
     if (!stacks)
         return kymo_error_no_memory();
     struct kymo_error *err = stacks_init(stacks, recorder, options);
+    stacks->wants = options->wants;
+    stacks->context = options->context;
     if (err)
         destroy(&stacks->source);
     else

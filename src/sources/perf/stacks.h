@@ -6,12 +6,17 @@
 /* The most stack that the kernel copies into one sample. */
 #define KYMO_STACKS_MAX_COPY ((size_t)65528)
 
+struct kymo_process;
+
 /* Zero gives each field's default. */
 struct kymo_stacks_options {
     const char *event;
     uint64_t frequency, period; /* at most one of them */
     uint64_t stack_size;
     bool paused;
+    /* Keeps only the samples of processes that this, called on the loop thread, says yes to. */
+    bool (*wants)(const void *context, const struct kymo_process *process);
+    const void *context;
 };
 
 struct kymo_error *kymo_stacks_create(struct kymo_recorder *recorder,
