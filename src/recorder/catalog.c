@@ -88,6 +88,8 @@ static bool confirm(struct task *task, uint64_t time_ns)
         return true;
     }
     task->checked_ns = now_ns;
+    /* A new name may be that of an exec that no source has reported. */
+    task->group->stale |= task_is_main(task) && strcmp(task->name, stat.name) != 0;
     kymo_task_set_name(task, stat.name, now_ns);
     if (task_is_main(task) && !task->group->unplaced)
         kymo_group_refresh(task->group);

@@ -89,9 +89,14 @@ void kymo_group_refresh(struct group *group)
     kymo_group_place(group, NULL);
     group->nesting = status.inner_tid ? NESTING_NESTED : NESTING_NONE;
 
+    /*
+     * Only when it is news. The kernel holds on to the process's memory while it allocates for this
+     * read, so an OOM kill of the process meanwhile frees nothing, and others are killed too.
+     */
+    bool caught = group->program->entry.exec_count && group->command_ns >= group->program->since_ns;
+    bool wanted = group->in_target && (!group->command_size || (group->stale && !caught));
     char command[KYMO_COMMAND_LIMIT];
-    size_t size =
-        group->in_target ? kymo_proc_read(pid, 0, "cmdline", command, sizeof(command)) : 0;
+    size_t size = wanted ? kymo_proc_read(pid, 0, "cmdline", command, sizeof(command)) : 0;
     group->stale = false;
     if (is_command(group) && size == catalog->own_command_size &&
         memcmp(command, catalog->own_command, size) == 0)

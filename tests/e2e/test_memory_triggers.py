@@ -87,16 +87,14 @@ SCRIPTS = {
         saved before; kill $hog $victim; stop during before running
         echo $victim $hog
     """,
-    # Last, since it empties the page cache. A task that runs out of memory while the hog dies can
-    # make the kernel kill again, and the sleepers stand before this shell for that.
+    # Last, since it empties the page cache.
     "machine": f"""
-        echo never >{HUGE}
-        for _ in 1 2 3; do choom -n 500 sleep 300 & done
+        echo always >{HUGE}
         watch machine --on oom --on memory=0 --after 2s {SOURCES}
         choom -n 1000 ftrace-load hog 4096 0 || [ $? = 137 ]
         await grep -q 'saved .*oom' machine.log; stop machine
     """,
-    "kernel": "dmesg | tail -n 300",
+    "kernel": "dmesg",
 }
 
 
@@ -117,12 +115,11 @@ def stalls(trace):
 
 
 def assert_killed_hog(trace):
-    trigger, = (trigger for trigger in triggers(trace)
-                if trigger["name"] == "oom" and not trigger["detail"].startswith("sleep "))
+    trigger, = (trigger for trigger in triggers(trace) if trigger["name"] == "oom")
     assert trigger["detail"] == f"ftrace-load (pid {trigger['pid']}) was killed for lack of memory"
     assert trace.row("select ts, tid from slice join thread_track track on track_id = track.id"
                      " join thread using (utid) where slice.name = 'mem.oom_kill'"
-                     " and thread.name is not 'sleep'") == (trigger["ts"], trigger["pid"])
+                     ) == (trigger["ts"], trigger["pid"])
     return trigger["pid"]
 
 
@@ -142,6 +139,8 @@ def test_a_killed_process_leaves_its_last_span_its_growth_and_the_kill(guest, ra
 
 
 def test_the_machine_running_out_gives_a_memory_dump_and_the_kill(guest, ran):
+    kills = [line for line in ran["kernel"].stdout.splitlines() if "] Out of memory:" in line]
+    assert len(kills) == 1, ran["kernel"].stdout
     ran["machine"].expect(0)
     paths = dumps(guest.folder / "machine")
     assert "memory" in paths[0].name
