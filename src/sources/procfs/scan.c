@@ -7,6 +7,7 @@
 
 /* A task execs and names itself early on, so a young one is read at every poll. */
 #define YOUNG_NS KYMO_SECOND
+#define NEWBORN_NS (200 * KYMO_MILLISECOND)
 #define REREAD_NS (2 * KYMO_SECOND)
 #define RESCAN_NS (10 * KYMO_SECOND)
 /* Up to this many new ids are tried one by one, which is cheaper than listing /proc. */
@@ -148,6 +149,9 @@ static bool drop_if_gone(struct kymo_map_entry *slot, void *context)
     task->read_ns = poll->now_ns;
     if (found && strcmp(stat.name, task->name) != 0)
         note_name(poll, task, stat.name);
+    else if (found && pid == tid && poll->now_ns < task->start_ns + NEWBORN_NS)
+        /* It may have been found before an exec that keeps its name, as of one shell by another. */
+        kymo_scan_command(kymo_recorder_catalog(poll->poller->lives->source->recorder), pid);
     if (found && !stat.is_exiting)
         return false;
 
