@@ -50,13 +50,13 @@ def bench_idle() -> Iterator[Row]:
 def bench_history() -> Iterator[Row]:
     """A round trip between two threads is up to six scheduling events."""
     with Process(program("bench-puppet"), "rate=10000", "switches=400000"), \
-            watch("rate=50000", "spans=2000000"):
+            watch("rate=53000", "spans=2000000"):
         time.sleep(33)
         found = status()
     for name, events_each in ("spans", 2), ("sched", 1):
         source = found["sources"][name]
         yield Row(f"Rate of {name}", source["events"] / events_each / found["uptime_seconds"], "/s",
-                  at_least=49000)
+                  at_least=50000)
         yield Row(f"History of {name} at that rate", source["history_seconds"], "s", at_least=30)
 
 
