@@ -23,7 +23,7 @@ struct kymo_connector;
 struct kymo_error *kymo_connector_create(struct kymo_source *source, struct kymo_connector **out);
 void kymo_connector_destroy(struct kymo_connector *connector);
 
-/* Says that another feed reports threads and names. */
+/* Says that another feed reports threads. */
 void kymo_connector_skip_threads(struct kymo_connector *connector);
 
 /* Names a process of the target that is older than the connector. */

@@ -37,7 +37,10 @@ struct kymo_task_batch {
 struct kymo_error *kymo_task_socket_open(int *fd);
 void kymo_task_socket_close(int *fd);
 
-/* Has the kernel drop names, and the forks and plain exits of threads, so that they wake nobody. */
+/*
+ * Has the kernel drop the forks and plain exits of threads, so that they wake nobody. Renames still
+ * come, since perf misses those on a CPU that has only just come online.
+ */
 void kymo_task_socket_filter(int fd, bool on);
 
 /* Does not wait. */
