@@ -13,14 +13,18 @@ static uint64_t duration_ns;
 static size_t compression;
 static struct kymo_strings labels;
 
+uint64_t kymo_memory_most(void)
+{
+    return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 2;
+}
+
 struct kymo_error *kymo_option_memory(const char *text, void *place)
 {
     struct kymo_error *err = kymo_option_size(text, place);
-    uint64_t installed = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    if (!err && (*(uint64_t *)place < KYMO_MIB || *(uint64_t *)place > installed / 2))
+    if (!err && (*(uint64_t *)place < KYMO_MIB || *(uint64_t *)place > kymo_memory_most()))
         return kymo_error_format(KYMO_ERROR_LIMIT,
                                  "give from 1M to %s, which is half of this machine's memory",
-                                 kymo_size_format(installed / 2).text);
+                                 kymo_size_format(kymo_memory_most()).text);
     return err;
 }
 

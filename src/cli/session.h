@@ -13,6 +13,9 @@
 /* -d, --compress and --label. */
 extern const struct kymo_option kymo_session_options[];
 
+/* The most that buffers may ask for: half of the machine's memory. */
+uint64_t kymo_memory_most(void);
+
 /* Parses --memory into a uint64_t. */
 struct kymo_error *kymo_option_memory(const char *text, void *place);
 

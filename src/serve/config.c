@@ -160,11 +160,6 @@ size_t kymo_config_buffer_of(const Kymo__Tc__TraceConfig *config, const Kymo__Tc
     return i;
 }
 
-uint64_t kymo_memory_most(void)
-{
-    return (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE) / 2;
-}
-
 uint64_t kymo_config_memory(const Kymo__Tc__TraceConfig *config)
 {
     uint64_t bytes = 0;

@@ -29,9 +29,6 @@ struct kymo_error *kymo_config_check(const Kymo__Tc__TraceConfig *config);
 /* The index of the buffer that a data source writes to. */
 size_t kymo_config_buffer_of(const Kymo__Tc__TraceConfig *config, const Kymo__Tc__Source *source);
 
-/* The most that buffers may ask for: half of the machine's memory. */
-uint64_t kymo_memory_most(void);
-
 uint64_t kymo_config_memory(const Kymo__Tc__TraceConfig *config);
 uint32_t kymo_config_write_period_ms(const Kymo__Tc__TraceConfig *config);
 enum kymo_compression kymo_config_compression(const Kymo__Tc__TraceConfig *config);

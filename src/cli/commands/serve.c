@@ -6,7 +6,6 @@
 #include "cli/command.h"
 #include "cli/reserve.h"
 #include "cli/session.h"
-#include "serve/config.h"
 #include "serve/service.h"
 #include "serve/sockets.h"
 
