@@ -169,8 +169,7 @@ struct kymo_output_options kymo_tracing_output(struct kymo_tracing *tracing)
         .limit = config->write_into_file ? config->max_file_size_bytes : 0,
         .compression = kymo_config_compression(config),
         .from_ns = tracing->start_ns,
-        .is_window =
-            !config->write_into_file || tracing->stage != KYMO_TRACING_STARTED || tracing->triggers,
+        .is_window = !config->write_into_file || tracing->triggers,
     };
     /* What a ring overwrote is history, unless periodic writes were meant to keep it all. */
     for (unsigned i = 0; options.is_window && i < KYMO_SOURCE_OWN; i++)

@@ -93,20 +93,22 @@ def test_file_grows_and_stops_at_its_limit(daemon):
     assert kept == list(range(len(kept))) and len(kept) > 2000
 
 
-def test_file_counts_what_a_small_buffer_lost(daemon):
+@pytest.mark.parametrize("period_ms", [100, 3_600_000])
+def test_file_counts_what_a_small_buffer_lost(daemon, period_ms):
     client = daemon.begin("buffers { size_kb: 64 }" + EVENTS + "write_into_file: true "
-                          "file_write_period_ms: 100 flush_timeout_ms: 600000")
-    wait_until(lambda: os.path.getsize("trace"), "the first write")
+                          f"file_write_period_ms: {period_ms} flush_timeout_ms: 600000")
+    wait_until(lambda: period_ms > 100 or os.path.getsize("trace"), "the first write")
     producer = Producer(daemon.producers).offer()
     writer = Writer(producer)
     for i in range(20000):
         writer.write(plain_instant(f"n{i}"))
+    writer.write(plain_instant("more than the buffer holds" * 4000))
     producer.close()
     client.stop()
     trace = Trace("trace")
     lost = trace.value("select sum(extract_arg(arg_set_id, 'debug.events')) from slice "
                        "where name = 'loss'")
-    assert lost > 0 and len(numbers(trace)) + lost == 20000
+    assert lost > 0 and len(numbers(trace)) + lost == 20001
 
 
 def test_query_lists_producers_sources_and_sessions(daemon):
