@@ -172,6 +172,13 @@ void kymo_tracing_stop(struct kymo_tracing *tracing, bool flush_first)
     kymo_tracing_poke(tracing);
 }
 
+static void write_if_due(struct kymo_tracing *tracing)
+{
+    if (tracing->write_after_flush)
+        fail(tracing, kymo_tracing_write(tracing, false));
+    tracing->write_after_flush = false;
+}
+
 static void check_flush(struct kymo_tracing *tracing)
 {
     bool is_late = awaits(tracing, KYMO_PORT_FLUSHED) ||
@@ -183,9 +190,17 @@ static void check_flush(struct kymo_tracing *tracing)
     tracing->flushes_failed += is_late ? tracing->flushes_asked - tracing->flushes_done : 0;
     tracing->flushes_done = tracing->flushes_asked;
     collect(tracing, false);
+    write_if_due(tracing);
+}
+
+/* A producer that leaves a flush unanswered for a whole period must not make buffers overflow. */
+static void request_write(struct kymo_tracing *tracing)
+{
     if (tracing->write_after_flush)
-        fail(tracing, kymo_tracing_write(tracing, false));
-    tracing->write_after_flush = false;
+        collect(tracing, false);
+    write_if_due(tracing);
+    tracing->write_after_flush = true;
+    kymo_tracing_flush(tracing, 0, FLUSH_PERIODIC);
 }
 
 static void stop_sources(struct kymo_tracing *tracing)
@@ -246,8 +261,7 @@ static void on_timer(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, voi
         kymo_tracing_flush(tracing, 0, FLUSH_PERIODIC);
     } else if (fired == tracing->timers[KYMO_TIMER_WRITE] &&
                !kymo_tracing_awaits_trigger(tracing)) {
-        tracing->write_after_flush = true;
-        kymo_tracing_flush(tracing, 0, FLUSH_PERIODIC);
+        request_write(tracing);
     } else if (fired == tracing->timers[KYMO_TIMER_COLLECT]) {
         collect(tracing, false);
     }

@@ -10,7 +10,7 @@ from signal import SIGKILL
 
 import pytest
 from harness import Trace, kymo, need_root, peer, start, wait_until
-from perfetto_mock import Producer, Thread, Writer, fields, pb, plain_instant
+from perfetto_mock import FLUSH, Producer, Thread, Writer, fields, pb, plain_instant
 from serve_support import BUFFER, EVENTS, Consumer, Daemon, answer_flush, end, source
 from test_perfetto_stock import await_page, browser, facts, under_traced
 
@@ -109,6 +109,20 @@ def test_file_counts_what_a_small_buffer_lost(daemon, period_ms):
     lost = trace.value("select sum(extract_arg(arg_set_id, 'debug.events')) from slice "
                        "where name = 'loss'")
     assert lost > 0 and len(numbers(trace)) + lost == 20001
+
+
+def test_silent_producer_does_not_hold_up_the_file(daemon):
+    client = daemon.begin(BUFFER + EVENTS + "write_into_file: true file_write_period_ms: 100 "
+                          "flush_timeout_ms: 600000")
+    silent = Producer(daemon.producers).offer()
+    silent.command(FLUSH)
+    producer = Producer(daemon.producers).offer()
+    Writer(producer).write(plain_instant("written in time"))
+    producer.close()
+    wait_until(lambda: b"written in time" in Path("trace").read_bytes(), "the write")
+    silent.close()
+    client.stop()
+    assert healthy("trace").value(COUNT, "written in time") == 1
 
 
 def test_query_lists_producers_sources_and_sessions(daemon):
