@@ -107,6 +107,21 @@ static struct kymo_error *plan_probe(struct kymo_tracing *tracing, enum kymo_pro
     return NULL;
 }
 
+/* Whether the producers that serve a request take a probe's place. */
+static bool gives_way(struct kymo_tracing *tracing, enum kymo_probe probe, size_t request)
+{
+    if (probe == KYMO_PROBE_TRACK_EVENT) /* libkymo programs are no SDK program's twin */
+        return false;
+    if (kymo_port_recording_is_served_in_trust(tracing->producers, request))
+        return true;
+    /* Anyone may connect, and could otherwise silence a source by offering its name. */
+    kymo_warn(&tracing->warnings,
+              "a producer of another user offers %s, which is recorded beside kymo's own; to "
+              "replace that, run the producer as root or as kymo's user",
+              kymo_probe_names[probe].source);
+    return false;
+}
+
 struct kymo_error *kymo_tracing_request_sources(struct kymo_tracing *tracing,
                                                 struct kymo_port_recording_options *options)
 {
@@ -118,8 +133,7 @@ struct kymo_error *kymo_tracing_request_sources(struct kymo_tracing *tracing,
         enum kymo_probe probe;
         if ((err = find_probe(entry, &probe)))
             break;
-        /* A producer takes a probe's place, but libkymo programs are no SDK program's twin. */
-        if (probe < KYMO_PROBES && (!is_served || probe == KYMO_PROBE_TRACK_EVENT))
+        if (probe < KYMO_PROBES && !(is_served && gives_way(tracing, probe, i)))
             err = plan_probe(tracing, probe, entry->config);
         else if (!is_served)
             kymo_warn(&tracing->warnings,

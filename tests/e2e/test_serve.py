@@ -308,13 +308,13 @@ def test_served_socket_is_refused_and_left_alone(daemon):
     assert "linux.ftrace" in daemon.state()
 
 
-def consumer_as_user(daemon, groups):
+def as_user(connect, socket_name, groups=()):
     own_groups = os.getgroups()
     os.setgroups(groups)
     os.setegid(54320)
     os.seteuid(54320)
     try:
-        return Consumer(daemon.consumers)
+        return connect(socket_name)
     finally:
         os.seteuid(0)
         os.setegid(0)
@@ -327,8 +327,8 @@ def test_only_owner_and_group_are_consumers(abstract):
     daemon = Daemon("--group", 54321, abstract=abstract)
     daemon.begin(BUFFER)
     with pytest.raises(ConnectionError if abstract else PermissionError):
-        consumer_as_user(daemon, [])
-    member = consumer_as_user(daemon, [54321])
+        as_user(Consumer, daemon.consumers)
+    member = as_user(Consumer, daemon.consumers, [54321])
     assert 6 not in dict(fields(member.call("QueryServiceState", (1, 1))[1]))
     assert 6 in dict(fields(Consumer(daemon.consumers).call("QueryServiceState", (1, 1))[1]))
     assert b"no such session" in member.call("CloneSession", (1, 1))[2]
@@ -343,6 +343,55 @@ def test_only_owner_and_group_are_consumers(abstract):
     owner.enable((1, pb((1, 64))), (8, 1), (29, str(path)))
     assert "File exists" in owner.ended()
     daemon.close()
+
+
+@pytest.mark.parametrize("is_stranger", [False, True])
+def test_only_a_trusted_producer_takes_a_source_s_place(daemon, is_stranger):
+    need_root()
+    producer = as_user(Producer, daemon.producers) if is_stranger else Producer(daemon.producers)
+    producer.register("linux.sys_stats")
+    client = daemon.begin(BUFFER + source(
+        "linux.sys_stats", "sys_stats_config { meminfo_period_ms: 100 }"))
+    end(client, producer.started())
+    trace = healthy("trace")
+    assert trace.value("select count(*) from counter_track where name = 'MemFree'") == is_stranger
+    assert ("another user" in daemon.process.stderr) == is_stranger
+
+
+def test_writer_limit(daemon):
+    client = daemon.begin(BUFFER + EVENTS)
+    producer = Producer(daemon.producers).offer()
+    writers = [Writer(producer) for _ in range(8193)]
+    for writer, name in ((writers[-1], "beyond"), (writers[-2], "within")):
+        writer.write(plain_instant(name))
+        writer.close()
+    Writer(producer).write(plain_instant("after"))
+    end(client, producer)
+    trace = Trace("trace")
+    assert [trace.value(COUNT, name) for name in ("within", "beyond", "after")] == [1, 0, 1]
+    assert trace.value("select sum(extract_arg(arg_set_id, 'debug.events')) from slice "
+                       "where name = 'loss'") == 2
+
+
+@pytest.mark.parametrize("count, error", [(128, ""), (129, "use at most 128 buffers")])
+def test_buffer_limit(daemon, count, error):
+    consumer = Consumer(daemon.consumers)
+    consumer.enable(*[(1, pb((1, 4)))] * count, (3, 1))
+    assert consumer.ended().partition(" and ")[0] == error
+
+
+@pytest.mark.plain
+def test_descriptors_cost_no_more_than_their_size(daemon):
+    def resident_kib():
+        status = Path(f"/proc/{daemon.process.pid}/status").read_text()
+        return int(re.search(r"RssAnon:\s*(\d+)", status)[1])
+
+    producer = Producer(daemon.producers)
+    descriptor = pb((1, "many.fields")) + pb((15, 0)) * 5000
+    before = resident_kib()
+    for _ in range(100):
+        assert producer.call("RegisterDataSource", (1, descriptor)) == {}
+    assert resident_kib() - before < 4096
 
 
 @pytest.mark.plain

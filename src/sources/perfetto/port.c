@@ -60,6 +60,18 @@ static void destroy_registration(struct kymo_offer *offer)
     free(registration);
 }
 
+/* protobuf-c keeps each field that it does not know, at up to 28 times its size. */
+static Kymo__Pb__Offer *unpack_offer(ProtobufCBinaryData descriptor)
+{
+    Kymo__Pb__Offer *offer = kymo__pb__offer__unpack(NULL, descriptor.len, descriptor.data);
+    if (offer) {
+        while (offer->base.n_unknown_fields)
+            free(offer->base.unknown_fields[--offer->base.n_unknown_fields].data);
+        free(KYMO_TAKE_PTR(offer->base.unknown_fields));
+    }
+    return offer;
+}
+
 /* NULL if the descriptor is malformed, or the producer has no room for it. */
 static struct kymo_registration *create_registration(const struct kymo_producer *producer,
                                                      ProtobufCBinaryData descriptor)
@@ -73,7 +85,7 @@ static struct kymo_registration *create_registration(const struct kymo_producer 
     if (!registration)
         return NULL;
     memcpy(registration->bytes, descriptor.data, descriptor.len);
-    registration->fields = kymo__pb__offer__unpack(NULL, descriptor.len, descriptor.data);
+    registration->fields = unpack_offer(descriptor);
     registration->offer = (struct kymo_offer){
         registration->fields ? registration->fields->name : NULL,
         kymo_cursor_over(registration->bytes, descriptor.len),

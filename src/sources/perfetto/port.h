@@ -109,6 +109,10 @@ void kymo_port_recording_destroy(struct kymo_port_recording *recording);
 /* Whether a connected producer offers what this request asks for. */
 bool kymo_port_recording_is_served(const struct kymo_port_recording *recording, size_t request);
 
+/* The same, counting only the producers of root and of kymo's own user. */
+bool kymo_port_recording_is_served_in_trust(const struct kymo_port_recording *recording,
+                                            size_t request);
+
 /* Each returns whether any answer is awaited; if not, `answered` will not be called for it. */
 bool kymo_port_recording_start(struct kymo_port_recording *recording);
 bool kymo_port_recording_flush(struct kymo_port_recording *recording, uint64_t flags);

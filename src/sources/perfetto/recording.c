@@ -107,13 +107,27 @@ void kymo_port_recording_destroy(struct kymo_port_recording *recording)
     free(recording);
 }
 
+static bool is_served(const struct kymo_port_recording *recording, size_t request, bool by_anyone)
+{
+    KYMO_ARRAY_FOREACH(client, &recording->port->clients) {
+        uid_t user = (*client)->producer.user;
+        KYMO_ARRAY_FOREACH(instance, &(*client)->instances)
+            if (instance->wish == &recording->wishes.items[request] &&
+                (by_anyone || !user || user == geteuid()))
+                return true;
+    }
+    return false;
+}
+
 bool kymo_port_recording_is_served(const struct kymo_port_recording *recording, size_t request)
 {
-    KYMO_ARRAY_FOREACH(client, &recording->port->clients)
-        KYMO_ARRAY_FOREACH(instance, &(*client)->instances)
-            if (instance->wish == &recording->wishes.items[request])
-                return true;
-    return false;
+    return is_served(recording, request, true);
+}
+
+bool kymo_port_recording_is_served_in_trust(const struct kymo_port_recording *recording,
+                                            size_t request)
+{
+    return is_served(recording, request, false);
 }
 
 bool kymo_port_recording_awaits(const struct kymo_port_recording *recording,
