@@ -10,7 +10,7 @@
 #include "serve/triggers.h"
 #include "sources/perfetto/private_socket.h"
 
-/* The session gives the target, the command and the signals. Its own recorder stays empty. */
+/* The session gives the target, the command and the signals. Its own recorder gets no data. */
 struct recording {
     struct kymo_session session;
     struct kymo_trace_file file;
@@ -19,6 +19,7 @@ struct recording {
     char setting[128];
     struct kymo_port *port;
     struct kymo_tracing *tracing;
+    struct kymo_source stand_in; /* tells the session of programs that outlive the command */
 };
 
 static void warn(KYMO_UNUSED void *context, const char *text)
@@ -123,6 +124,16 @@ static uint64_t need_no_names(KYMO_UNUSED struct kymo_sink *sink, KYMO_UNUSED en
     return time_ns;
 }
 
+static bool has_programs(struct kymo_source *source)
+{
+    return kymo_tracing_has_programs(
+        KYMO_CONTAINER_OF(source, struct recording, stand_in)->tracing);
+}
+
+static void keep(KYMO_UNUSED struct kymo_source *source)
+{
+}
+
 static struct kymo_error *summarize(struct recording *recording)
 {
     struct kymo_tracing *tracing = recording->tracing;
@@ -143,6 +154,9 @@ static struct kymo_error *summarize(struct recording *recording)
 static struct kymo_error *record(struct recording *recording, int *status)
 {
     static struct kymo_sink no_sink = { .flushed = need_no_names };
+    static const struct kymo_source_type stand_in = { .name = "config",
+                                                      .busy = has_programs,
+                                                      .destroy = keep };
     struct kymo_session *session = &recording->session;
     struct kymo_target *target = &session->target;
     struct kymo_tracing *tracing = recording->tracing;
@@ -154,6 +168,8 @@ static struct kymo_error *record(struct recording *recording, int *status)
         if (err)
             return err;
         target->pid = session->launch.pid;
+        recording->stand_in.type = &stand_in;
+        kymo_recorder_add(session->recorder, &recording->stand_in);
     }
     if (kymo_config_trigger_mode(tracing->config) != KYMO__TC__TRIGGERS__MODE__START_TRACING)
         kymo_tracing_start(tracing);

@@ -46,6 +46,14 @@ bool kymo_tracing_awaits_trigger(const struct kymo_tracing *tracing)
     return tracing->triggers && !tracing->hits.count;
 }
 
+bool kymo_tracing_has_programs(const struct kymo_tracing *tracing)
+{
+    for (size_t i = 0; tracing->producers && i < tracing->config->n_data_sources; i++)
+        if (kymo_port_recording_is_served(tracing->producers, i))
+            return true;
+    return tracing->probes_run && kymo_recorder_busy(tracing->probes->recorder);
+}
+
 static void collect(struct kymo_tracing *tracing, bool last)
 {
     if (!tracing->producers)

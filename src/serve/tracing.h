@@ -130,6 +130,9 @@ void kymo_tracing_stop(struct kymo_tracing *tracing, bool flush_first);
 /* Until a trigger fires, a session that has any gives no trace. Only its clones do. */
 bool kymo_tracing_awaits_trigger(const struct kymo_tracing *tracing);
 
+/* Whether an SDK program or a libkymo program is being recorded. */
+bool kymo_tracing_has_programs(const struct kymo_tracing *tracing);
+
 /* Has `changed` called soon. */
 void kymo_tracing_poke(struct kymo_tracing *tracing);
 

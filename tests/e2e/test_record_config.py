@@ -44,6 +44,27 @@ def test_sdk_program_of_a_command():
     assert trace.value(COUNT, "work") == 3
 
 
+DAEMON = """
+import os, time
+from perfetto_mock import Producer, Thread
+producer = Producer(os.environ["PERFETTO_PRODUCER_SOCK_NAME"]).offer()
+if os.fork() == 0:
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    Thread(producer).spans("late", 10)
+"""
+
+
+def test_program_that_outlives_the_command():
+    Path("config").write_text(BUFFER + EVENTS)
+    recorder = start(program("kymo"), "record", "-c", "config", "-o", "trace", "--", sys.executable,
+                     "-Bc", DAEMON, env={"PYTHONPATH": str(Path(perfetto_mock.__file__).parent)})
+    wait_until(lambda: "left running" in recorder.stderr, "kymo to wait for the daemon")
+    Path("go").touch()
+    recorder.wait()
+    assert Trace("trace").value(COUNT, "late") == 10
+
+
 def test_duration_ends_the_command_and_status_passes():
     trace = record_config(BUFFER + MEMINFO + "duration_ms: 100", "--", "sleep", 600)
     assert trace.value("select count(*) from counter") >= 3
