@@ -78,7 +78,8 @@ void kymo_consumer_update(struct kymo_consumer *consumer)
     if (!consumer->served)
         return;
     struct kymo_tracing *tracing = consumer->served->tracing;
-    if (tracing->all_started && !consumer->told_started && consumer->observed & EVENT_ALL_STARTED) {
+    if (tracing->all_started_ns && !consumer->told_started &&
+        consumer->observed & EVENT_ALL_STARTED) {
         Kymo__Cp__Events events = KYMO__CP__EVENTS__INIT;
         events.all_started = consumer->told_started = true;
         send_events(consumer, &events);

@@ -89,6 +89,34 @@ static void put_hit(struct kymo_buffer *out, struct kymo_hit *hit)
     put_packet(out, &packet);
 }
 
+/* Writes the event at `time_ns` unless that is 0, or it has been written. */
+static void put_event(struct kymo_buffer *out, Kymo__Cp__Packet__Event event, uint64_t time_ns,
+                      bool *noted)
+{
+    if (!time_ns || *noted)
+        return;
+    *noted = true;
+    event.base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&kymo__cp__packet__event__descriptor);
+    Kymo__Cp__Packet packet = KYMO__CP__PACKET__INIT;
+    packet.time_ns = time_ns;
+    packet.event = &event;
+    put_packet(out, &packet);
+}
+
+/* Perfetto's UI and metrics take the span of a recording from these. */
+static void put_events(struct kymo_buffer *out, struct kymo_tracing *tracing)
+{
+    const Kymo__Tc__Builtins *builtins = tracing->config->builtin_data_sources;
+    if (builtins && builtins->disable_service_events)
+        return;
+    put_event(out, (Kymo__Cp__Packet__Event){ .started = true }, tracing->start_ns,
+              &tracing->start_noted);
+    put_event(out, (Kymo__Cp__Packet__Event){ .all_started = true }, tracing->all_started_ns,
+              &tracing->all_started_noted);
+    put_event(out, (Kymo__Cp__Packet__Event){ .disabled = true }, tracing->end_ns,
+              &tracing->end_noted);
+}
+
 void kymo_tracing_stats(const struct kymo_tracing *tracing, uint32_t field, struct kymo_buffer *out)
 {
     Kymo__Cp__Stats stats = KYMO__CP__STATS__INIT;
@@ -139,6 +167,7 @@ struct kymo_block *kymo_tracing_notes(struct kymo_tracing *tracing, bool stats)
     if (!tracing->opening_noted && tracing->lists_cpus)
         put_cpus(&out, tracing->start_ns);
     tracing->opening_noted = true;
+    put_events(&out, tracing);
     while (tracing->hits_noted < tracing->hits.count)
         put_hit(&out, &tracing->hits.items[tracing->hits_noted++]);
     if (stats)

@@ -239,8 +239,9 @@ static void finish(struct kymo_tracing *tracing)
 
 static void advance(struct kymo_tracing *tracing)
 {
-    tracing->all_started |=
-        tracing->stage == KYMO_TRACING_STARTED && !awaits(tracing, KYMO_PORT_STARTED);
+    if (!tracing->all_started_ns && tracing->stage == KYMO_TRACING_STARTED &&
+        !awaits(tracing, KYMO_PORT_STARTED))
+        tracing->all_started_ns = kymo_clock_now();
     check_flush(tracing);
     if (tracing->stage == KYMO_TRACING_FLUSHING && tracing->flushes_done == tracing->flushes_asked)
         stop_sources(tracing);
@@ -345,6 +346,7 @@ static void copy_contents(struct kymo_tracing *clone, const struct kymo_tracing 
     clone->stage = KYMO_TRACING_ENDED;
     clone->prepared = true;
     clone->start_ns = from->start_ns;
+    clone->all_started_ns = from->all_started_ns;
     clone->end_ns = kymo_clock_now();
     clone->preamble = from->preamble;
     clone->lists_cpus = from->lists_cpus;

@@ -74,9 +74,9 @@ struct kymo_tracing_options {
 struct kymo_tracing {
     Kymo__Tc__TraceConfig *config;
     enum kymo_tracing_stage stage;
-    bool all_started;
-    uint64_t flushes_done; /* the ticket of the latest flush that has ended */
-    bool flush_timed_out;  /* that one did */
+    uint64_t all_started_ns; /* 0 until every data source has started */
+    uint64_t flushes_done;   /* the ticket of the latest flush that has ended */
+    bool flush_timed_out;    /* that one did */
     uint64_t start_ns, end_ns;
     struct kymo_preamble preamble;
     /* Once it has ended, of what went to the destination. */
@@ -101,6 +101,7 @@ struct kymo_tracing {
     uint64_t flushes_asked, flushes_failed;
     bool write_after_flush;
     size_t warnings_told, warnings_noted, hits_noted;
+    bool start_noted, all_started_noted, end_noted;
     bool lists_cpus, prepared, probes_run, out_of_patience, opening_noted, written;
 };
 

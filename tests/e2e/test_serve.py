@@ -52,6 +52,17 @@ def test_every_packet_arrives(daemon, more):
         "select str_value from metadata where name = 'trace_config_pbtxt'")
 
 
+@pytest.mark.parametrize("more, count", [
+    ("", 3), ("write_into_file: true", 3),
+    ("builtin_data_sources { disable_service_events: true }", 0)])
+def test_service_events(daemon, more, count):
+    daemon.client("--txt", "-c", "-", "-o", "trace", input=BUFFER + "duration_ms: 10 " + more)
+    assert healthy("trace").column(
+        "select name from metadata where name glob '*_started_ns' or name glob '*_disabled_ns' "
+        "order by int_value") == ["tracing_started_ns", "all_data_source_started_ns",
+                                  "tracing_disabled_ns"][:count]
+
+
 def test_ring_keeps_the_end_and_discard_the_start(daemon):
     client = daemon.begin("buffers { size_kb: 64 } "
                           "buffers { size_kb: 64 fill_policy: DISCARD name: \"b\" }"
