@@ -250,6 +250,7 @@ def test_silent_producer_and_dead_client_harm_nobody(daemon):
     doomed = daemon.begin(BUFFER + EVENTS + "data_source_stop_timeout_ms: 10", "doomed")
     silent = Producer(daemon.producers).offer()
     doomed.signal(SIGKILL)
+    wait_until(lambda: "STARTED" not in daemon.sessions(), "the dead client's session to stop")
     client = daemon.begin(BUFFER + EVENTS + "flush_timeout_ms: 10 data_source_stop_timeout_ms: 10")
     Thread(silent.started()).spans("step", 10)
     client.stop()
