@@ -66,6 +66,9 @@ def tables(path):
         assert trace.value(f"select count(*) from {table}") > 0, (path, table)
     assert trace.value("select count(*) from sched join thread using (utid) "
                        "where thread.name = 'ping'") >= 200
+    # The engine makes a nameless row of the flags of a waking that is written in full.
+    assert trace.value("select count(*) from ftrace_event where name is null and ts not in "
+                       "(select ts from ftrace_event where name = 'sched_waking')") == 0
     return (set(trace.column("select name from counter_track where type = 'counter_track' "
                              "or name like 'cpu.times.%'")),
             set(trace.column("select name from ftrace_event where name not null")),
