@@ -470,3 +470,8 @@ def test_installed_library():
     run("cc", "-std=c11", "-DKYMO_DISABLE", *strict, f"-I{prefix}/include", "user.c", "-o", "off")
     trace = spans("sh", "-c", "user/user; ./cc; ./c; ./off")
     assert counts(trace) == {"main": 3, "kymo_trigger": 3}
+
+
+def test_threads_of_a_process_that_is_gone_before_the_recorder_looks():
+    script = 'kill -STOP $PPID; "$0" api x; kill -CONT $PPID'
+    assert counts(spans("sh", "-c", script, program("spans-static")))["reply"] == 1
