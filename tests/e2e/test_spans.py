@@ -1,8 +1,10 @@
 """libkymo and the spans source, judged by Perfetto's engine."""
+import fcntl
 import os
 import re
 import signal
 import sys
+import termios
 from pathlib import Path
 from subprocess import PIPE
 
@@ -206,6 +208,10 @@ def test_a_stopped_recorder_counts_every_loss():
     assert argument(trace, "cut", "kymo_end_lost") == 1
 
 
+def unread_bytes(pipe):
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
 def test_spans_nest_after_blocks_that_a_stalled_output_lost():
     os.mkfifo("pipe")
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
@@ -214,7 +220,9 @@ def test_spans_nest_after_blocks_that_a_stalled_output_lost():
         puppet.do("begin outer", "begin interrupted")
         data = bytearray()
         wait_until(lambda: data.extend(pipe.read() or b"") or b"interrupted" in data)
-        puppet.do("steps 200000", "end -", "begin unseen", "begin inner", "steps 100000",
+        puppet.do("steps 30000")  # ten times what the pipe holds, so the encoder stalls
+        wait_until(lambda: unread_bytes(pipe) > 32768, "the pipe to fill")
+        puppet.do("steps 170000", "end -", "begin unseen", "begin inner", "steps 100000",
                   "shrink 1000", "end -", "end -", "end -")
         puppet.process.popen.stdin.close()
         os.set_blocking(pipe.fileno(), True)

@@ -193,7 +193,9 @@ def test_ten_thousand_children_exhaust_nothing():
 @pytest.mark.concurrent
 def test_lost_samples_are_counted_and_a_larger_ring_takes_over():
     need_root()
-    recording = Recording(*EACH_CALL, "--", *ONE_CPU, WORKLOAD)
+    # Sanitizer runs turn address randomization off, and samples shrink at the very top of memory.
+    randomized = ("setarch", os.uname().machine)
+    recording = Recording(*EACH_CALL, "--", *randomized, *ONE_CPU, WORKLOAD)
     maps = Path(f"/proc/{recording.process.pid}/maps")
 
     def rings():
