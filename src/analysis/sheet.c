@@ -90,7 +90,7 @@ static void print_title(struct kymo_sheet *sheet, const struct kymo_summary *sum
                            kymo_moment_format(trace, window->to_ns).text);
     if (recording->host)
         kymo_buffer_printf(line, " on %s", kymo_trace_text(trace, recording->host));
-    if (recording->wall_time)
+    if (recording->wall_time && *kymo_trace_text(trace, recording->wall_time))
         kymo_buffer_printf(line, ", begun %s", kymo_trace_text(trace, recording->wall_time));
     KYMO_ARRAY_FOREACH(label, &recording->labels)
         kymo_buffer_printf(line, ", %s=%s", kymo_trace_text(trace, label->key),

@@ -21,6 +21,15 @@ struct kymo_error *kymo_catalog_create(const struct kymo_target *target, struct 
     return err;
 }
 
+struct kymo_error *kymo_catalog_create_offline(struct kymo_catalog **out)
+{
+    static const struct kymo_target everything = { .kind = KYMO_TARGET_MACHINE };
+    struct kymo_error *err = kymo_catalog_create(&everything, out);
+    if (!err)
+        (*out)->offline = true;
+    return err;
+}
+
 void kymo_catalog_destroy(struct kymo_catalog *catalog)
 {
     if (!catalog)
@@ -72,7 +81,7 @@ static bool confirm(struct task *task, uint64_t time_ns)
     bool ended = task->end_ns != STILL_ALIVE;
     uint64_t trusted_ns = ended ? KYMO_MAX(task->end_ns, task->checked_ns) + EXIT_GRACE_NS
                                 : task->checked_ns + RECHECK_NS;
-    if (time_ns <= trusted_ns)
+    if (time_ns <= trusted_ns || task->group->catalog->offline)
         return true;
 
     uint64_t now_ns = kymo_clock_now();
@@ -111,9 +120,10 @@ static uint64_t choose_start(const struct kymo_catalog *catalog, pid_t tid,
 }
 
 /* Reads the task that had the id at `time_ns`, unless it is gone. */
-static bool read_stat(pid_t pid, pid_t tid, uint64_t time_ns, struct kymo_task_stat *stat)
+static bool read_stat(const struct kymo_catalog *catalog, pid_t pid, pid_t tid, uint64_t time_ns,
+                      struct kymo_task_stat *stat)
 {
-    return kymo_task_stat_read(pid, tid, stat) && stat->start_ns <= time_ns;
+    return !catalog->offline && kymo_task_stat_read(pid, tid, stat) && stat->start_ns <= time_ns;
 }
 
 static void take_stat(struct task *task, const struct kymo_task_stat *stat)
@@ -135,7 +145,7 @@ static struct group *add_group(struct kymo_catalog *catalog, pid_t pid, uint64_t
                                pid_t *parent_pid)
 {
     struct kymo_task_stat stat;
-    bool alive = read_stat(pid, pid, time_ns, &stat);
+    bool alive = read_stat(catalog, pid, pid, time_ns, &stat);
     struct group *group =
         kymo_group_add(catalog, pid, choose_start(catalog, pid, alive ? &stat : NULL, time_ns));
     if (group && alive)
@@ -211,7 +221,7 @@ static struct task *add_thread(struct kymo_catalog *catalog, pid_t pid, pid_t ti
         return group ? group->main : NULL;
 
     struct kymo_task_stat stat;
-    bool alive = read_stat(pid, tid, time_ns, &stat);
+    bool alive = read_stat(catalog, pid, tid, time_ns, &stat);
     uint64_t start_ns = choose_start(catalog, tid, alive ? &stat : NULL, time_ns);
     if (group->main->start_ns <= time_ns)
         start_ns = KYMO_MAX(start_ns, group->main->start_ns);
@@ -236,7 +246,8 @@ struct task *kymo_catalog_task(struct kymo_catalog *catalog, pid_t pid, pid_t ti
 
     struct kymo_task_status status;
     struct kymo_task_stat stat;
-    if (kymo_task_status_read(tid, &status) && read_stat(status.pid, tid, time_ns, &stat))
+    if (!catalog->offline && kymo_task_status_read(tid, &status) &&
+        read_stat(catalog, status.pid, tid, time_ns, &stat))
         return add_thread(catalog, status.pid, tid, time_ns);
     task = add_thread(catalog, tid, tid, time_ns);
     if (task && catalog->target->pid != tid)

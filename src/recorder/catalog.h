@@ -42,6 +42,9 @@ struct kymo_thread {
 
 /* The target is borrowed. */
 struct kymo_error *kymo_catalog_create(const struct kymo_target *target, struct kymo_catalog **out);
+
+/* For the tasks of an earlier recording: it knows only what it is told. Do not prune it. */
+struct kymo_error *kymo_catalog_create_offline(struct kymo_catalog **out);
 void kymo_catalog_destroy(struct kymo_catalog *catalog);
 
 /*

@@ -95,6 +95,7 @@ struct kymo_catalog {
     size_t added;      /* tasks, since the last prune or the last request for one */
     uint64_t exits_ns; /* the latest that was reported */
     bool root_seen;
+    bool offline; /* its ids mean nothing in /proc */
     char own_name[KYMO_TASK_NAME_SIZE];
     char own_command[KYMO_COMMAND_LIMIT];
     size_t own_command_size;

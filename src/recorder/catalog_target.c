@@ -82,7 +82,7 @@ void kymo_group_refresh(struct group *group)
     pid_t pid = group->main->entry.pid;
     uint64_t now_ns = kymo_clock_now();
     struct kymo_task_status status;
-    if (!kymo_task_status_read(pid, &status) || status.pid != pid) {
+    if (catalog->offline || !kymo_task_status_read(pid, &status) || status.pid != pid) {
         group->stale = false;
         return;
     }

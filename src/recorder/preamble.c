@@ -101,7 +101,9 @@ static void write_recording(const struct kymo_preamble *preamble, const char *ho
                             struct kymo_encoding *encoding)
 {
     KYMO_AUTO_BUFFER struct kymo_buffer boot_id = { 0 }, target = { 0 }, sources = { 0 };
-    kymo_error_destroy(kymo_file_read(AT_FDCWD, "/proc/sys/kernel/random/boot_id", 64, &boot_id));
+    if (!preamble->elsewhere)
+        kymo_error_destroy(
+            kymo_file_read(AT_FDCWD, "/proc/sys/kernel/random/boot_id", 64, &boot_id));
     boot_id.size = strcspn(kymo_buffer_text(&boot_id), "\n");
     kymo_target_describe(preamble->target, &target);
     for (unsigned i = 0; i < KYMO_SOURCES_MAX; i++)
@@ -114,7 +116,7 @@ static void write_recording(const struct kymo_preamble *preamble, const char *ho
         { "version", .text = KYMO_VERSION },
         { "host", .text = host },
         { "boot_id", .text = kymo_buffer_text(&boot_id) },
-        { "wall_time", .text = wall_time.text },
+        { "wall_time", .text = preamble->elsewhere ? "" : wall_time.text },
         { "target", .text = kymo_buffer_text(&target) },
         { "target_pid", .number = preamble->target->pid },
         { "sources", .text = kymo_buffer_text(&sources) },
@@ -151,8 +153,12 @@ void kymo_own_event_write(struct kymo_encoding *encoding, const char *name, uint
 void kymo_preamble_write(const struct kymo_preamble *preamble, struct kymo_encoding *encoding)
 {
     struct utsname system;
-    uname(&system);
-    write_clocks(encoding->writer);
+    if (preamble->elsewhere) {
+        system = *preamble->elsewhere;
+    } else {
+        uname(&system);
+        write_clocks(encoding->writer);
+    }
     write_system(&system, encoding->writer);
     encoding->own_track_uuid = kymo_writer_new_uuid(encoding->writer);
     kymo_track_describe(encoding->writer, encoding->own_track_uuid, 0, "kymo");

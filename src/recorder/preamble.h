@@ -1,6 +1,8 @@
 /* What opens every trace: clocks, the machine, and what was recorded (docs/trace-format.md). */
 #pragma once
 
+#include <sys/utsname.h>
+
 #include "recorder/recorder.h"
 #include "recorder/target.h"
 #include "trace/track.h"
@@ -14,6 +16,8 @@ struct kymo_preamble {
     const struct kymo_source_type *sources[KYMO_SOURCES_MAX]; /* NULL where there is none */
     const char *const *labels;                                /* KEY=VALUE */
     size_t label_count;
+    /* The machine of an earlier recording, whose clocks are not known; NULL for a live one. */
+    const struct utsname *elsewhere;
 };
 
 /* Whether there is a source at this index that, with these counts, is worth listing. */
