@@ -50,6 +50,9 @@ struct kymo_binary *kymo_binary_find(struct kymo_image_cache *cache,
 /* The running kernel, borrowed from the cache. Nothing is read until a name is asked for. */
 struct kymo_binary *kymo_binary_kernel(struct kymo_image_cache *cache);
 
+/* The vDSO of this machine's 64-bit processes, or NULL. Owned. */
+struct kymo_binary *kymo_binary_vdso(struct kymo_image_cache *cache);
+
 /*
  * A descriptor of the very file that was checked, for a library that opens /proc/self/fd/N
  * itself; -1 if the file is gone or has changed. The caller closes it.

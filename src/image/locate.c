@@ -95,8 +95,9 @@ static bool is_reported_file(const struct kymo_locator *locator, int fd,
         struct kymo_build_id build_id = kymo_elf_build_id(fd);
         return kymo_build_id_equal(&build_id, &report->build_id);
     }
-    return !locator->pid ||
-           (has_inode(fd, &info, report) && !written_since(&info, report->time_ns));
+    if (!locator->pid)
+        return !report->by_inode || has_inode(fd, &info, report);
+    return has_inode(fd, &info, report) && !written_since(&info, report->time_ns);
 }
 
 enum way {
@@ -174,6 +175,12 @@ static struct kymo_image *own_vdso(struct kymo_image_cache *cache)
     return image;
 }
 
+struct kymo_binary *kymo_binary_vdso(struct kymo_image_cache *cache)
+{
+    struct kymo_image *image = own_vdso(cache);
+    return image ? &image->binary : NULL;
+}
+
 static struct kymo_image *search(struct kymo_locator *locator,
                                  const struct kymo_mapping_report *report, const char *path)
 {
@@ -203,6 +210,12 @@ struct kymo_image *kymo_locate_file(struct kymo_locator *locator,
     struct kymo_image_cache *cache = locator->cache;
     if (locator->pid && report->start > UINT32_MAX && strcmp(report->path, "[vdso]") == 0)
         return own_vdso(cache);
+    if (!locator->pid && report->build_id.size && strcmp(report->path, "[vdso]") == 0) {
+        struct kymo_image *vdso = own_vdso(cache);
+        if (vdso && kymo_build_id_equal(&vdso->binary.build_id, &report->build_id))
+            return vdso;
+        kymo_image_unref(vdso);
+    }
 
     uint64_t key = report_key(locator, report);
     struct kymo_image *known = kymo_registry_get(&cache->registry, key);

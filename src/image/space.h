@@ -21,6 +21,7 @@ struct kymo_mapping_report {
     uint64_t inode, generation;
     struct kymo_build_id build_id;
     uint64_t time_ns; /* when it was mapped: a file written since is refused */
+    bool by_inode;    /* in a recording too, a file with no build id must have this inode */
 };
 
 struct kymo_mapping {
@@ -38,7 +39,7 @@ struct kymo_frame {
 /*
  * An empty space. `user` gives the rights to use if the process is already gone. With a `pid` of 0
  * it describes a recording made elsewhere: files come from the cache's root and folders, and only
- * build ids are checked. NULL when out of memory.
+ * build ids are checked, unless a report asks for more. NULL when out of memory.
  */
 struct kymo_space *kymo_space_create(struct kymo_image_cache *cache, pid_t pid, uid_t user);
 

@@ -22,6 +22,7 @@ struct kymo_mappings {
     struct kymo_space *empty;
     uint64_t losses;
     size_t count;
+    bool by_inode;
 };
 
 struct kymo_mappings *kymo_mappings_create(struct kymo_image_cache *cache,
@@ -56,6 +57,11 @@ void kymo_mappings_destroy(struct kymo_mappings *mappings)
     kymo_map_deinit(&mappings->untidy);
     kymo_space_destroy(mappings->empty);
     free(mappings);
+}
+
+void kymo_mappings_check_inodes(struct kymo_mappings *mappings)
+{
+    mappings->by_inode = true;
 }
 
 size_t kymo_mappings_count(const struct kymo_mappings *mappings)
@@ -171,6 +177,7 @@ static void apply_mmap(struct kymo_mappings *mappings, const struct kymo_perf_re
         .generation = mmap->inode_generation,
         .build_id.size = (uint8_t)kymo_cursor_left(&mmap->build_id),
         .time_ns = record->time_ns,
+        .by_inode = mappings->by_inode,
     };
     if (report.build_id.size)
         memcpy(report.build_id.bytes, mmap->build_id.at, report.build_id.size);

@@ -22,6 +22,9 @@ struct kymo_mappings *kymo_mappings_create(struct kymo_image_cache *cache,
                                            struct kymo_catalog *catalog);
 void kymo_mappings_destroy(struct kymo_mappings *mappings);
 
+/* For a recording: a file that has no build id in its record must have the record's inode. */
+void kymo_mappings_check_inodes(struct kymo_mappings *mappings);
+
 /* Give it records in time order. It uses MMAP, MMAP2, COMM, FORK, EXIT and LOST. */
 void kymo_mappings_apply(struct kymo_mappings *mappings, const struct kymo_perf_record *record);
 
