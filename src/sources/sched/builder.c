@@ -18,6 +18,14 @@ struct kymo_error *kymo_sched_builder_create(struct kymo_source *source, bool se
     return err;
 }
 
+struct kymo_sched_builder *kymo_sched_builder_create_offline(struct kymo_sched_outlet *outlet)
+{
+    struct kymo_sched_builder *builder = calloc(1, sizeof(*builder));
+    if (builder)
+        builder->outlet = outlet;
+    return builder;
+}
+
 void kymo_sched_builder_destroy(struct kymo_sched_builder *builder)
 {
     if (!builder)
@@ -41,7 +49,10 @@ struct kymo_lane *kymo_sched_builder_add_lane(struct kymo_sched_builder *builder
     while (cpu >= builder->lanes.count) {
         struct kymo_lane lane = { .cpu = (unsigned)builder->lanes.count };
         if (!KYMO_ARRAY_PUSH(&builder->lanes, lane)) {
-            kymo_source_lose(builder->source, events);
+            if (builder->outlet)
+                builder->outlet->lost += events;
+            else
+                kymo_source_lose(builder->source, events);
             return NULL;
         }
     }
@@ -50,7 +61,9 @@ struct kymo_lane *kymo_sched_builder_add_lane(struct kymo_sched_builder *builder
 
 static void name_tasks(struct kymo_sched_builder *builder, struct kymo_sched_block *block)
 {
-    struct kymo_catalog *catalog = kymo_recorder_catalog(builder->source->recorder);
+    struct kymo_catalog *catalog = builder->outlet
+                                       ? builder->outlet->catalog
+                                       : kymo_recorder_catalog(builder->source->recorder);
     for (size_t i = 0; i < block->task_count; i++) {
         struct kymo_sched_task *task = &block->tasks[i];
         if (*task->name)
@@ -71,7 +84,10 @@ void kymo_sched_builder_publish(struct kymo_sched_builder *builder, struct kymo_
     if (!block)
         return;
     name_tasks(builder, (struct kymo_sched_block *)block);
-    kymo_source_publish(builder->source, block);
+    if (builder->outlet)
+        builder->outlet->publish(builder->outlet->context, block);
+    else
+        kymo_source_publish(builder->source, block);
 }
 
 void kymo_sched_builder_lose(struct kymo_sched_builder *builder, unsigned cpu, uint64_t time_ns,
@@ -106,7 +122,7 @@ void kymo_sched_builder_flush(struct kymo_sched_builder *builder, enum kymo_flus
         kymo_wait_rules_check(builder->waits, complete_ns);
     if (flush == KYMO_FLUSH_NONE)
         return;
-    if (flush == KYMO_FLUSH_FINAL)
+    if (flush == KYMO_FLUSH_FINAL && !builder->outlet)
         note_breaks(builder);
     KYMO_ARRAY_FOREACH(lane, &builder->lanes) {
         /* A thread may have had its CPU for the whole of a window, with no event to show it. */
