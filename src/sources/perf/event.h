@@ -31,6 +31,9 @@ struct kymo_perf_events {
 struct kymo_error *kymo_perf_events_parse(const char *list, const char *pmu_folder,
                                           struct kymo_perf_events *events);
 
+/* Sets the name from the attributes: perf's where there is one, else the type and the number. */
+void kymo_perf_event_name(struct kymo_perf_event *event);
+
 /* An event that counts nothing, to carry other records. Any user of perf may open it. */
 struct kymo_perf_event kymo_perf_event_dummy(void);
 

@@ -202,3 +202,16 @@ struct kymo_error *kymo_perf_events_parse(const char *list, const char *pmu_fold
         err = append_named(events, strsep(&rest, ","), pmu_folder);
     return err;
 }
+
+void kymo_perf_event_name(struct kymo_perf_event *event)
+{
+    const struct perf_event_attr *attr = &event->attr;
+    size_t i = 0;
+    while (i < KYMO_COUNT(known) &&
+           (known[i].type != attr->type || known[i].config != attr->config))
+        i++;
+    if (i < KYMO_COUNT(known))
+        (void)snprintf(event->name, sizeof(event->name), "%s", known[i].name);
+    else
+        (void)snprintf(event->name, sizeof(event->name), "%u/0x%llx", attr->type, attr->config);
+}

@@ -52,13 +52,13 @@ static void parse_common(struct kymo_cursor *in, uint64_t fields, struct kymo_pe
     record->cpu = (uint32_t)word_if(in, fields & PERF_SAMPLE_CPU);
 }
 
-static void skip_counts(struct kymo_cursor *in, uint64_t format)
+static struct kymo_cursor parse_counts(struct kymo_cursor *in, uint64_t format)
 {
     uint64_t count = format & PERF_FORMAT_GROUP ? kymo_cursor_u64(in) : 1;
     words(in,
           count_bits(format & (PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING)),
           1);
-    words(in, count, 1 + count_bits(format & (PERF_FORMAT_ID | KYMO_PERF_FORMAT_LOST)));
+    return words(in, count, 1 + count_bits(format & (PERF_FORMAT_ID | KYMO_PERF_FORMAT_LOST)));
 }
 
 static void skip_branches(struct kymo_cursor *in, uint64_t branch_type)
@@ -88,7 +88,7 @@ static void parse_sample(struct kymo_cursor *in, const struct perf_event_attr *a
     parse_common(in, fields, record);
     sample->period = word_if(in, fields & PERF_SAMPLE_PERIOD);
     if (fields & PERF_SAMPLE_READ)
-        skip_counts(in, attr->read_format);
+        sample->counts = parse_counts(in, attr->read_format);
     if (fields & PERF_SAMPLE_CALLCHAIN)
         sample->callchain = words(in, kymo_cursor_u64(in), 1);
     if (fields & PERF_SAMPLE_RAW)

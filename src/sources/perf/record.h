@@ -18,6 +18,7 @@ struct kymo_perf_sample {
     uint64_t ip, period;
     /* Words of 8 bytes, innermost frame first, with PERF_CONTEXT_ markers among them. */
     struct kymo_cursor callchain;
+    struct kymo_cursor counts;    /* of a group: each event's value, then its id and losses */
     struct kymo_cursor raw;       /* a tracepoint's fields */
     uint64_t registers_abi;       /* PERF_SAMPLE_REGS_ABI_; NONE for a kernel thread */
     struct kymo_cursor registers; /* a word for each bit of sample_regs_user */
