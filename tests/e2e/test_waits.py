@@ -17,8 +17,10 @@ SCRIPTS = {
     "after-chatter": f"{RECORD} -- waits-scenes 1000 chatter mutex vfork >out",
     "stripped": f"""
         mkdir symbols; cp "$(command -v waits-scenes)" symbols
-        strip -o stripped symbols/waits-scenes
-        {RECORD} -- ./stripped mutex >out
+        own=$(mktemp -d)  # in the guest's shared folder, a new file's time changes by itself
+        strip -o "$own/stripped" symbols/waits-scenes
+        {RECORD} -- "$own/stripped" mutex >out
+        rm -r "$own"
     """,
     "threshold": f"{RECORD} --min-wait 1m -- waits-scenes mutex pipe sleep >out",
     # The guest has no disk, so it syncs a device that takes 20 ms for each request.

@@ -138,7 +138,7 @@ static void serve_until_reclaim(const char *path)
     check(pages <= sizeof(resident), "the file is too large");
     /* Many mappings make each page slow to take back. */
     void *file = NULL;
-    for (int i = 0; i < 16; i++)
+    for (int i = 0; i < 64; i++)
         file = mmap(NULL, size, PROT_READ, MAP_SHARED | MAP_POPULATE, fd, 0);
 
     for (size_t left = pages; left > pages / 2;) {
