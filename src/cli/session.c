@@ -145,7 +145,13 @@ static struct kymo_error *watch_process(struct kymo_session *session)
 
 static struct kymo_error *create_loop(struct kymo_session *session)
 {
-    struct event_base *loop = session->loop = event_base_new();
+    struct event_config *config = event_config_new();
+    if (!config)
+        return kymo_error_no_memory();
+    /* By the default, coarse clock, a duration or a window could end a few milliseconds early. */
+    event_config_set_flag(config, EVENT_BASE_FLAG_PRECISE_TIMER);
+    struct event_base *loop = session->loop = event_base_new_with_config(config);
+    event_config_free(config);
     if (!loop)
         return kymo_error_from_errno(errno, "cannot create the event loop");
     session->on_signal =
