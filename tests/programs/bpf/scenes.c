@@ -144,7 +144,8 @@ static FRAME void scene_pipe(void)
     put(back[1]);
     read_pipe();
     report("pipe", before_ns);
-    waitpid(child, NULL, 0);
+    /* Not reaped, so that its last switch is always that of a zombie. */
+    waitid(P_PID, (id_t)child, &(siginfo_t){ 0 }, WEXITED | WNOWAIT);
 }
 
 /* Its return address is in a register, since the child uses the stack. */
