@@ -15,6 +15,19 @@ HERE = Path(__file__).parent
 BURST = 5000
 RATE = 2_000_000  # spans a second, which every tracer here can keep up with
 OFFLINE = ("unshare", "--net")  # both peers listen on the network by default
+CALLS = [  # what it is, its name in calls.h, and the size of its text
+    ("Instant", "INSTANT", 0),
+    ("Counter", "COUNTER", 0),
+    ("Span in a category", "CATEGORY", 0),
+    ("Span with two numbers", "NUMBERS", 0),
+    ("Span with a flow", "FLOW", 0),
+    ("Async span", "ASYNC", 0),
+    ("Span with a 20-byte string", "STRING", 20),
+    ("Span with a 200-byte string", "STRING", 200),
+    ("Span with a 20-byte run-time name", "NAMED", 20),
+    ("Span with a 200-byte run-time name", "NAMED", 200),
+    ("kymo_begin() and kymo_end(), 20-byte name", "FUNCTIONS", 20),
+]
 
 
 def build(name: str, compiler: str, *options: object) -> Path:
@@ -96,6 +109,50 @@ def bench_thread() -> Iterator[Row]:
     yield Row("Span, shared library", ns["shared"], "ns", at_most=1.15 * ns["static"])
     yield Row("Span, two busy threads", ns["two"], "ns", at_most=1.15 * ns["static"])
     yield Row("Span, no recorder", ns["off"], "ns", at_most=1)
+
+
+def bench_calls() -> Iterator[Row]:
+    """Every other kind of call, on the program's thread and then with the recorder's CPU.
+
+    The goal is half of the best peer's time, or 1.2 times the counter readings if that is more.
+    """
+    tracy = build_tracy()
+    bursts, rate = 200, 2_000_000
+
+    def measure(session: Lttng, label: str, call: str, size: int) -> Iterator[Row]:
+        shape = (1, bursts, rate, call, "x" * size)
+
+        def recorded(kind: str) -> Usage:
+            Path("trace").unlink(missing_ok=True)
+            usage = run(program("kymo"), "record", "-o", "trace", "--sources=spans",
+                        "--compress=none", "--", program(f"bench-span-{kind}"), *shape)
+            assert usage.summary["spans"][1] == 0
+            return usage
+
+        def with_lttng() -> Usage:
+            before_s = session.daemons_cpu_s()
+            usage = session.run(session.workload, *shape)
+            usage.cpu_s += session.daemons_cpu_s() - before_s
+            return usage
+
+        runs = {
+            "static": recorded("static"), "shared": recorded("shared"),
+            "counter": run(program("bench-span-floor"), *shape),
+            "Tracy": run(*OFFLINE, tracy, *shape, env={"TRACY_NO_SYS_TRACE": "1"}),
+            "LTTng": with_lttng(),
+        }
+        ns = {name: float(usage.stdout) for name, usage in runs.items()}
+        all_ns = {name: usage.cpu_s * 1e9 / (bursts * BURST) for name, usage in runs.items()}
+        goal = max(min(ns["Tracy"], ns["LTTng"]) / 2, 1.2 * ns["counter"])
+        yield Row(label, ns["static"], "ns",
+                  {name: ns[name] for name in ("counter", "Tracy", "LTTng")}, at_most=goal)
+        yield Row("  shared library", ns["shared"], "ns", at_most=1.15 * goal)
+        yield Row("  with the recorder, uncompressed", all_ns["static"], "ns",
+                  {"LTTng": all_ns["LTTng"]}, at_most=all_ns["LTTng"] / 2)
+
+    with lttng() as session:
+        for case in CALLS:
+            yield from measure(session, *case)
 
 
 def bench_total() -> Iterator[Row]:

@@ -1,40 +1,40 @@
 /*
- * span THREADS BURSTS RATE: each thread writes bursts of 5,000 spans, RATE spans a second.
- * Prints the median CPU time of a span, in nanoseconds, on the slowest thread.
+ * span THREADS BURSTS RATE [CALL TEXT]: each thread makes bursts of 5,000 calls, RATE calls a
+ * second. Prints the median CPU time of a call, in nanoseconds, on the slowest thread. CALL names
+ * one from calls.h, by default SPAN.
  *
  * It is built once for each tracer, and as C++ for Tracy.
  */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
-#include <kymo.h>
-
-#if defined(USE_FLOOR)
-#define SPAN() __asm__ volatile("" : : "r"(kymo_ticks_()), "r"(kymo_ticks_()))
-#elif defined(USE_NOTHING)
-#define SPAN() (void)0
-#elif defined(USE_TRACY)
-#include <tracy/Tracy.hpp>
-#define SPAN() ZoneScopedN("span")
-#elif defined(USE_LTTNG)
-#define LTTNG_UST_TRACEPOINT_CREATE_PROBES
-#define LTTNG_UST_TRACEPOINT_DEFINE
-#include "lttng_events.h"
-#define SPAN()                          \
-    lttng_ust_tracepoint(bench, begin); \
-    lttng_ust_tracepoint(bench, end)
-#else
-#define SPAN() KYMO_SCOPE("span")
-#endif
+#include "calls.h"
 
 enum {
     BURST = 5000,
     THREADS_MAX = 8
 };
 
+#define EACH_CALL(X) \
+    X(SPAN)          \
+    X(INSTANT) X(COUNTER) X(NUMBERS) X(STRING) X(NAMED) X(FLOW) X(ASYNC) X(CATEGORY) X(FUNCTIONS)
+
+#define DEFINE_BURST(CALL)                                                         \
+    static void burst_##CALL(long first, __attribute__((unused)) const char *text) \
+    {                                                                              \
+        for (long n = first; n < first + BURST; n++) {                             \
+            CALL(n, text);                                                         \
+            __asm__ volatile("" : : : "memory");                                   \
+        }                                                                          \
+    }
+EACH_CALL(DEFINE_BURST)
+
 static long bursts, rate;
+static void (*write_burst)(long first, const char *text);
+static const char *burst_text;
 
 static long now_ns(clockid_t clock)
 {
@@ -57,10 +57,7 @@ static void *write_bursts(void *median_ns)
     long due_ns = now_ns(CLOCK_MONOTONIC);
     for (long burst = 0; burst < bursts; burst++) {
         long start_ns = now_ns(CLOCK_THREAD_CPUTIME_ID);
-        for (int i = 0; i < BURST; i++) {
-            SPAN();
-            __asm__ volatile("" : : : "memory");
-        }
+        write_burst(burst * BURST, burst_text);
         costs[burst] = now_ns(CLOCK_THREAD_CPUTIME_ID) - start_ns;
 
         due_ns += BURST * 1000000000L / rate;
@@ -75,8 +72,12 @@ static void *write_bursts(void *median_ns)
 
 int main(int argc, char **argv)
 {
-    if (argc != 4)
+    const char *call = argc == 6 ? argv[4] : "SPAN";
+#define CHOOSE_BURST(CALL) write_burst = strcmp(call, #CALL) == 0 ? burst_##CALL : write_burst;
+    EACH_CALL(CHOOSE_BURST)
+    if ((argc != 4 && argc != 6) || !write_burst)
         return 2;
+    burst_text = argv[argc - 1];
     long count = strtol(argv[1], NULL, 10) % THREADS_MAX, medians_ns[THREADS_MAX] = { 0 };
     bursts = strtol(argv[2], NULL, 10);
     rate = strtol(argv[3], NULL, 10);
