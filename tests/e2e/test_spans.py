@@ -82,6 +82,14 @@ def test_more_names_than_a_sequence_keeps():
     assert found == {"constructor": 1, "step": 20000, **{f"name {i}": 1 for i in range(20000)}}
 
 
+def test_each_site_keeps_its_own_names():
+    rows = spans(program("spans-sites")).rows(
+        f"select name, category, key, int_value from ({OURS}) join args using (arg_set_id)")
+    assert len(rows) == 2 * (20000 + 20 * 320)
+    assert rows == [(f"s{n}", "named", "debug.n", n) if n >= 10000
+                    else (f"s{n}", f"c{n}", f"debug.a{n}", n) for *_, n in rows]
+
+
 def test_spans_past_the_depth_limit_count_as_lost():
     trace = spans(SCENES, "deep", 600)
     assert counts(trace)["deep"] == 512 and trace.result.summary["spans"].lost == 2 * 88

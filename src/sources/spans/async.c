@@ -9,6 +9,13 @@
 /* An end can be drained a round before its begin, which another thread wrote. It waits so long. */
 #define EARLY_END_KEPT_NS KYMO_SECOND
 
+/* The last event of some sites, which makes parsing their next quick. */
+#define PARSED_SITES 32
+struct parsed_sites {
+    uint32_t sites[PARSED_SITES];
+    struct kymo_parsed_event events[PARSED_SITES];
+};
+
 static bool is_begin(const uint64_t *record)
 {
     return kymo_record_kind(*record) == KYMO_EVENT_ASYNC_BEGIN;
@@ -27,14 +34,22 @@ static void carry(struct kymo_span_block *block, struct kymo_open_span *span)
         kymo_open_span_ref(span);
 }
 
+/* NULL if the record is malformed. */
+static const struct kymo_parsed_event *parse(struct parsed_sites *parsed, struct kymo_sites *sites,
+                                             const uint64_t *record)
+{
+    uint32_t site = kymo_record_site(*record), slot = kymo_head_slot(site, PARSED_SITES);
+    struct kymo_parsed_event *event = &parsed->events[slot];
+    bool is_sound = site && parsed->sites[slot] == site ? kymo_record_reparse(record, event)
+                                                        : kymo_record_parse(record, sites, event);
+    parsed->sites[slot] = is_sound ? site : 0;
+    return is_sound ? event : NULL;
+}
+
 static void follow(struct kymo_reducer *reducer, struct kymo_span_block *block,
-                   const struct kymo_async_event *event)
+                   const struct kymo_async_event *event, uint64_t key)
 {
     struct kymo_producer *producer = block->producer;
-    struct kymo_parsed_event parsed;
-    if (!kymo_record_parse(event->record, producer->sites, &parsed))
-        return;
-    uint64_t key = kymo_async_key(&parsed);
     struct kymo_open_span *other = kymo_map_remove(&producer->async_spans, key);
     bool ends = other && is_begin(other->record) && !is_begin(event->record);
     bool had_ended = other && !is_begin(other->record) && other->began_ns >= event->time_ns;
@@ -42,6 +57,8 @@ static void follow(struct kymo_reducer *reducer, struct kymo_span_block *block,
         kymo_slow_check(reducer, producer, 0, other->rule, other->began_ns, event->time_ns);
         if (other->serial != block->serial)
             carry(block, other);
+        else
+            block->block.bytes -= kymo_open_span_size(other->record[0]);
     }
     if (other)
         kymo_open_span_close(producer, other);
@@ -56,12 +73,21 @@ static void follow(struct kymo_reducer *reducer, struct kymo_span_block *block,
 
 void kymo_async_reduce(struct kymo_reducer *reducer, struct kymo_span_block *block)
 {
-    if (!reducer->async_events.count)
-        return;
-    qsort(reducer->async_events.items, reducer->async_events.count, sizeof(struct kymo_async_event),
-          compare_events);
-    KYMO_ARRAY_FOREACH(event, &reducer->async_events)
-        follow(reducer, block, event);
+    struct kymo_async_event *events = reducer->async_events.items;
+    size_t count = reducer->async_events.count, sorted = 1;
+    while (sorted < count && events[sorted - 1].time_ns <= events[sorted].time_ns)
+        sorted++;
+    if (sorted < count)
+        qsort(events, count, sizeof(*events), compare_events);
+
+    struct parsed_sites parsed;
+    memset(parsed.sites, 0, sizeof(parsed.sites));
+    KYMO_ARRAY_FOREACH(event, &reducer->async_events) {
+        const struct kymo_parsed_event *values =
+            parse(&parsed, block->producer->sites, event->record);
+        if (values)
+            follow(reducer, block, event, kymo_async_key(values));
+    }
     reducer->async_events.count = 0;
 }
 

@@ -29,6 +29,11 @@ struct kymo_open_span {
 struct kymo_open_span *kymo_open_span_ref(struct kymo_open_span *span);
 void kymo_open_span_unref(struct kymo_open_span *span);
 
+static inline size_t kymo_open_span_size(uint64_t record)
+{
+    return sizeof(struct kymo_open_span) + kymo_record_words(record) * sizeof(record);
+}
+
 static inline uint32_t kymo_open_span_depth(const struct kymo_open_span *span)
 {
     return span ? span->depth : 0;

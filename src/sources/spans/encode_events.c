@@ -1,6 +1,4 @@
 /* Writes records as track events. */
-#include <stdio.h>
-
 #include "sources/spans/encoder.h"
 #include "trace/track.h"
 
@@ -21,6 +19,11 @@ static struct kymo_text text_of(const char *string)
     return (struct kymo_text){ (const uint8_t *)string, strlen(string) };
 }
 
+static uint64_t lane_key(const struct kymo_shown_lane *lane, uint32_t head)
+{
+    return (uint64_t)lane->generation << 32 | head;
+}
+
 static uint32_t intern(struct kymo_shown_lane *lane, unsigned table, struct kymo_text text)
 {
     if (!text.size && table == PB_INTERNED_CATEGORY)
@@ -29,11 +32,13 @@ static uint32_t intern(struct kymo_shown_lane *lane, unsigned table, struct kymo
 }
 
 /* A malformed event keeps its place, so that spans still nest. */
-static void parse(struct kymo_span_encoder *encoder, const uint64_t *record,
+static bool parse(struct kymo_span_encoder *encoder, const uint64_t *record,
                   struct kymo_parsed_event *event)
 {
-    if (!kymo_record_parse(record, encoder->block->sites, event))
-        *event = (struct kymo_parsed_event){ .name = text_of("(malformed)") };
+    if (kymo_record_parse(record, encoder->block->sites, event))
+        return true;
+    *event = (struct kymo_parsed_event){ .name = text_of("(malformed)") };
+    return false;
 }
 
 static void describe(struct kymo_span_encoder *encoder, uint64_t uuid, struct kymo_text text,
@@ -41,7 +46,7 @@ static void describe(struct kymo_span_encoder *encoder, uint64_t uuid, struct ky
 {
     struct kymo_writer *writer = encoder->encoding->writer;
     char name[256];
-    snprintf(name, sizeof(name), "%.*s", (int)text.size, (const char *)text.bytes);
+    *(char *)mempcpy(name, text.bytes, KYMO_MIN(text.size, sizeof(name) - 1)) = '\0';
     if (is_counter)
         kymo_track_describe_counter(writer, uuid, encoder->block->process->track_uuid, name,
                                     PB_UNIT_NONE);
@@ -67,6 +72,17 @@ static uint64_t counter_track(struct kymo_span_encoder *encoder, struct kymo_tex
         !kymo_map_put_number(&encoder->counter_tracks, key, uuid))
         uuid = key;
     describe(encoder, uuid, name, true);
+    return uuid;
+}
+
+static uint64_t async_track(struct kymo_span_encoder *encoder, uint32_t kind,
+                            const struct kymo_parsed_event *event)
+{
+    uint64_t uuid = derived_uuid(encoder, kymo_async_key(event));
+    uint64_t *recent = &encoder->recent_tracks[(uuid >> 1) % KYMO_RECENT_TRACKS];
+    if (kind == KYMO_EVENT_ASYNC_BEGIN || *recent != uuid)
+        describe(encoder, uuid, event->name, false);
+    *recent = kind == KYMO_EVENT_ASYNC_BEGIN ? uuid : 0;
     return uuid;
 }
 
@@ -102,54 +118,80 @@ static void put_mark(struct kymo_buffer *out, const char *name, uint64_t value)
     kymo_proto_end(out, annotation);
 }
 
-static void write_counter(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
-                          const struct kymo_parsed_event *event, uint64_t time_ns)
+static void put_counter(struct kymo_buffer *out, const struct kymo_form *form)
 {
-    struct kymo_buffer *out = &lane->sequence.writer->packets;
-    uint64_t uuid = counter_track(encoder, event->name);
-    struct kymo_open_event open =
-        kymo_sequence_begin_event(&lane->sequence, time_ns, PB_TYPE_COUNTER, 0, 0);
-    kymo_proto_uint(out, PB_EVENT_TRACK_UUID, uuid);
-    const struct kymo_parsed_arg *value = event->args;
-    if (event->count && value->type == KYMO_ARG_DOUBLE)
+    const struct kymo_parsed_arg *value = form->event.args;
+    kymo_proto_uint(out, PB_EVENT_TRACK_UUID, form->counter_uuid);
+    if (form->event.count && value->type == KYMO_ARG_DOUBLE)
         kymo_proto_fixed64(out, PB_EVENT_COUNTER_DOUBLE, value->bits);
     else
         kymo_proto_uint(out, PB_EVENT_COUNTER_VALUE,
-                        event->count && value->type <= KYMO_ARG_UINT ? value->bits : 0);
-    kymo_sequence_end_event(&lane->sequence, open);
+                        form->event.count && value->type <= KYMO_ARG_UINT ? value->bits : 0);
 }
 
-static void trim(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane)
+/* True if it made the lane's ids void. */
+static bool trim(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane)
 {
-    if (kymo_sequence_trim(&lane->sequence))
-        lane->generation = ++encoder->last_generation;
+    if (!kymo_sequence_trim(&lane->sequence))
+        return false;
+    lane->generation = ++encoder->last_generation;
+    return true;
+}
+
+/* Gives the form the ids of its event's names. With `has_ids`, only the event's own name is new. */
+static void fill_form(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
+                      uint32_t kind, struct kymo_form *form, bool has_ids)
+{
+    const struct kymo_parsed_event *event = &form->event;
+    if (kind == KYMO_EVENT_COUNTER) {
+        form->category = form->name = 0;
+        form->counter_uuid = counter_track(encoder, event->name);
+        return;
+    }
+    if (trim(encoder, lane) || !has_ids) {
+        form->category = intern(lane, PB_INTERNED_CATEGORY, event->category);
+        for (size_t i = 0; i < event->count; i++)
+            form->arg_names[i] =
+                is_annotation(&event->args[i])
+                    ? intern(lane, PB_INTERNED_ANNOTATION_NAME, event->args[i].name)
+                    : 0;
+    }
+    form->name = intern(lane, PB_INTERNED_EVENT_NAME, event->name);
+}
+
+/* The form of a record, good until the next call. */
+static const struct kymo_form *form_of(struct kymo_span_encoder *encoder,
+                                       struct kymo_shown_lane *lane, const uint64_t *record)
+{
+    uint32_t kind = kymo_record_kind(*record), site = kymo_record_site(*record);
+    uint32_t head = kymo_record_head(kind, site, 0);
+    struct kymo_form *form = &encoder->forms[kymo_head_slot(head, KYMO_FORMS)];
+    bool has_ids = form->key == lane_key(lane, head) && kymo_record_reparse(record, &form->event);
+    if (has_ids && !form->event.has_own_name)
+        return form;
+    bool is_sound = has_ids || parse(encoder, record, &form->event);
+    fill_form(encoder, lane, kind, form, has_ids);
+    form->key = site && is_sound ? lane_key(lane, head) : 0;
+    return form;
 }
 
 /* `began_ns` is the real start of a span that is shown from later on, or else 0. */
 static void write_event(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
-                        uint32_t kind, const struct kymo_parsed_event *event, uint64_t time_ns,
+                        uint32_t kind, const struct kymo_form *form, uint64_t time_ns,
                         uint64_t began_ns)
 {
-    uint64_t uuid = 0;
-    if (kind == KYMO_EVENT_ASYNC_BEGIN || kind == KYMO_EVENT_ASYNC_END) {
-        uuid = derived_uuid(encoder, kymo_async_key(event));
-        describe(encoder, uuid, event->name, false);
-    }
-    trim(encoder, lane);
-    uint32_t category = intern(lane, PB_INTERNED_CATEGORY, event->category);
-    uint32_t name = intern(lane, PB_INTERNED_EVENT_NAME, event->name), arg_names[KYMO_ARGS_MAX];
-    for (size_t i = 0; i < event->count; i++)
-        arg_names[i] = is_annotation(&event->args[i])
-                           ? intern(lane, PB_INTERNED_ANNOTATION_NAME, event->args[i].name)
-                           : 0;
-
+    bool is_async = kind == KYMO_EVENT_ASYNC_BEGIN || kind == KYMO_EVENT_ASYNC_END;
+    uint64_t uuid = is_async ? async_track(encoder, kind, &form->event) : 0;
     struct kymo_buffer *out = &lane->sequence.writer->packets;
-    struct kymo_open_event open =
-        kymo_sequence_begin_event(&lane->sequence, time_ns, types[kind], category, name);
+    struct kymo_open_event open = kymo_sequence_begin_event(&lane->sequence, time_ns, types[kind],
+                                                            form->category, form->name);
     if (uuid)
         kymo_proto_uint(out, PB_EVENT_TRACK_UUID, uuid);
-    for (size_t i = 0; i < event->count; i++)
-        put_arg(out, &event->args[i], arg_names[i]);
+    if (kind == KYMO_EVENT_COUNTER)
+        put_counter(out, form);
+    else
+        for (size_t i = 0; i < form->event.count; i++)
+            put_arg(out, &form->event.args[i], form->arg_names[i]);
     if (began_ns)
         put_mark(out, "kymo.began_ns", began_ns);
     kymo_sequence_end_event(&lane->sequence, open);
@@ -169,17 +211,18 @@ void kymo_encode_cuts(struct kymo_shown_lane *lane, uint64_t count, uint64_t tim
 static void write_trigger(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
                           const uint64_t *record, uint64_t time_ns)
 {
-    struct kymo_parsed_event event = {
-        .name = text_of("kymo_trigger"),
-        .count = 1,
-        .args = { { KYMO_ARG_STRING, text_of("reason"), kymo_note_text(record), 0 } },
+    struct kymo_form form = {
+        .event.name = text_of("kymo_trigger"),
+        .event.count = 1,
+        .event.args = { { KYMO_ARG_STRING, text_of("reason"), kymo_note_text(record), 0 } },
     };
-    write_event(encoder, lane, KYMO_EVENT_INSTANT, &event, time_ns, 0);
+    fill_form(encoder, lane, KYMO_EVENT_INSTANT, &form, false);
+    write_event(encoder, lane, KYMO_EVENT_INSTANT, &form, time_ns, 0);
 }
 
 static struct kymo_cached_stamp *stamp_slot(struct kymo_span_encoder *encoder, uint32_t head)
 {
-    return &encoder->stamps[head * 0x9e3779b1U / (UINT32_MAX / KYMO_STAMPS + 1)];
+    return &encoder->stamps[kymo_head_slot(head, KYMO_STAMPS)];
 }
 
 /* Writes any record, and remembers how to write a plain one faster next time. */
@@ -197,23 +240,19 @@ static void write_record(struct kymo_span_encoder *encoder, struct kymo_shown_la
     if (!types[kind])
         return;
 
-    struct kymo_parsed_event event;
     if (kind == KYMO_EVENT_END) {
         kymo_sequence_end_event(&lane->sequence, kymo_sequence_begin_event(&lane->sequence, time_ns,
                                                                            PB_TYPE_END, 0, 0));
     } else {
-        parse(encoder, record, &event);
-        if (kind == KYMO_EVENT_COUNTER)
-            write_counter(encoder, lane, &event, time_ns);
-        else
-            write_event(encoder, lane, kind, &event, time_ns, 0);
+        const struct kymo_form *form = form_of(encoder, lane, record);
+        write_event(encoder, lane, kind, form, time_ns, 0);
         if (kind > KYMO_EVENT_INSTANT || kymo_record_payload_words(*record))
             return;
-        category = intern(lane, PB_INTERNED_CATEGORY, event.category);
-        name = intern(lane, PB_INTERNED_EVENT_NAME, event.name);
+        category = form->category;
+        name = form->name;
     }
     *stamp_slot(encoder, (uint32_t)*record) = (struct kymo_cached_stamp){
-        (uint64_t)lane->generation << 32 | (uint32_t)*record,
+        lane_key(lane, (uint32_t)*record),
         kymo_sequence_stamp(&lane->sequence, types[kind], category, name),
     };
 }
@@ -223,7 +262,7 @@ static const uint64_t *write_stamped(struct kymo_span_encoder *encoder,
                                      struct kymo_shown_lane *lane, const uint64_t *record,
                                      const uint64_t *end, uint64_t base)
 {
-    const uint64_t generation = (uint64_t)lane->generation << 32;
+    const uint64_t generation = lane_key(lane, 0);
     if (stamp_slot(encoder, (uint32_t)*record)->key != (generation | (uint32_t)*record))
         return record;
     struct kymo_writer *writer = lane->sequence.writer;
@@ -264,10 +303,10 @@ void kymo_encode_open_span(struct kymo_span_encoder *encoder, struct kymo_shown_
         return;
     uint64_t time_ns = KYMO_MAX(span->began_ns, KYMO_MIN(encoder->encoding->from_ns, by_ns));
     time_ns = KYMO_MAX(time_ns, lane->sequence.time_ns);
-    struct kymo_parsed_event event;
-    parse(encoder, span->record, &event);
-    write_event(encoder, lane, kind, &event, time_ns,
-                time_ns > span->began_ns ? span->began_ns : 0);
+    struct kymo_form form;
+    parse(encoder, span->record, &form.event);
+    fill_form(encoder, lane, kind, &form, false);
+    write_event(encoder, lane, kind, &form, time_ns, time_ns > span->began_ns ? span->began_ns : 0);
 }
 
 void kymo_encode_records(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,

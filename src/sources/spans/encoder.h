@@ -10,12 +10,22 @@
 #include "trace/sequence.h"
 
 #define KYMO_STAMPS 1024
+#define KYMO_FORMS 256
+#define KYMO_RECENT_TRACKS 1024
 
 /* What the trace has been told of a thread. */
 struct kymo_shown_lane {
     struct kymo_sequence sequence;
     uint32_t generation;        /* tells its stamps from those of others, and from its old ones */
     struct kymo_open_span *top; /* a reference */
+};
+
+/* An event, and the ids that its names have in a lane. The next event of its site reuses them. */
+struct kymo_form {
+    uint64_t key; /* the lane's generation, the site and the kind; or 0 */
+    uint32_t category, name, arg_names[KYMO_ARGS_MAX];
+    uint64_t counter_uuid;
+    struct kymo_parsed_event event;
 };
 
 struct kymo_span_encoder {
@@ -33,6 +43,8 @@ struct kymo_span_encoder {
         uint64_t key; /* a lane's generation and a record's head */
         struct kymo_stamp stamp;
     } stamps[KYMO_STAMPS];
+    uint64_t recent_tracks[KYMO_RECENT_TRACKS]; /* of async spans whose begins were written */
+    struct kymo_form forms[KYMO_FORMS];
 };
 
 void kymo_encode_records(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,

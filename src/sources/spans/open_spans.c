@@ -6,17 +6,12 @@
 /* For one producer. Only garbage, or thousands of threads hundreds of spans deep, get here. */
 #define OPEN_BYTES_MAX (32 * KYMO_MIB)
 
-static size_t size_for(uint64_t record)
-{
-    return sizeof(struct kymo_open_span) + kymo_record_words(record) * sizeof(record);
-}
-
 struct kymo_open_span *kymo_open_span_create(struct kymo_reducer *reducer,
                                              struct kymo_span_block *block, const uint64_t *record,
                                              uint64_t began_ns, struct kymo_open_span *parent)
 {
     struct kymo_producer *producer = block->producer;
-    size_t size = size_for(*record);
+    size_t size = kymo_open_span_size(*record);
     struct kymo_open_span *span = producer->open_bytes < OPEN_BYTES_MAX ? malloc(size) : NULL;
     if (!span)
         return NULL;
@@ -39,7 +34,7 @@ struct kymo_open_span *kymo_open_span_close(struct kymo_producer *producer,
                                             struct kymo_open_span *span)
 {
     struct kymo_open_span *parent = kymo_open_span_ref(span->parent);
-    producer->open_bytes -= size_for(span->record[0]);
+    producer->open_bytes -= kymo_open_span_size(span->record[0]);
     kymo_open_span_unref(span);
     return parent;
 }

@@ -47,7 +47,7 @@ void kymo_sites_unref(struct kymo_sites *sites)
     free(sites);
 }
 
-static struct kymo_text read_text(struct kymo_cursor *cursor)
+static inline struct kymo_text read_text(struct kymo_cursor *cursor)
 {
     size_t size = kymo_cursor_u16(cursor);
     const uint8_t *bytes = kymo_cursor_bytes(cursor, size);
@@ -113,25 +113,39 @@ static struct kymo_cursor payload_of(const uint64_t *record)
     return kymo_cursor_over(record + 1, kymo_record_payload_words(*record) * sizeof(*record));
 }
 
+/* Inlined, so that the cursor stays in registers. */
+__attribute__((always_inline)) static inline bool read_values(struct kymo_cursor payload,
+                                                              struct kymo_parsed_event *event)
+{
+    for (struct kymo_parsed_arg *arg = event->args; arg < event->args + event->count; arg++) {
+        if (arg->type == KYMO_ARG_STRING || arg->type == KYMO_ARG_NAME)
+            arg->text = read_text(&payload);
+        else
+            arg->bits = kymo_cursor_u64(&payload);
+        if (arg->type == KYMO_ARG_NAME) {
+            event->name = arg->text;
+            event->has_own_name = true;
+        } else if (arg->type == KYMO_ARG_ID) {
+            event->async_id = arg->bits;
+        }
+    }
+    return !payload.failed;
+}
+
 bool kymo_record_parse(const uint64_t *record, struct kymo_sites *sites,
                        struct kymo_parsed_event *out)
 {
     struct kymo_cursor payload = payload_of(record);
     uint32_t site = kymo_record_site(*record);
-    if (!(site ? read_site(sites, site, out) : read_description(&payload, out)))
-        return false;
     out->async_id = 0;
-    for (struct kymo_parsed_arg *arg = out->args; arg < out->args + out->count; arg++) {
-        if (arg->type == KYMO_ARG_STRING || arg->type == KYMO_ARG_NAME)
-            arg->text = read_text(&payload);
-        else
-            arg->bits = kymo_cursor_u64(&payload);
-        if (arg->type == KYMO_ARG_NAME)
-            out->name = arg->text;
-        else if (arg->type == KYMO_ARG_ID)
-            out->async_id = arg->bits;
-    }
-    return !payload.failed;
+    out->has_own_name = false;
+    return (site ? read_site(sites, site, out) : read_description(&payload, out)) &&
+           read_values(payload, out);
+}
+
+bool kymo_record_reparse(const uint64_t *record, struct kymo_parsed_event *event)
+{
+    return read_values(payload_of(record), event);
 }
 
 struct kymo_text kymo_note_text(const uint64_t *record)

@@ -28,6 +28,7 @@ struct kymo_parsed_arg {
 struct kymo_parsed_event {
     struct kymo_text category, name; /* a name made at run time has replaced the site's */
     uint64_t async_id;
+    bool has_own_name;
     size_t count;
     struct kymo_parsed_arg args[KYMO_ARGS_MAX];
 };
@@ -46,6 +47,9 @@ bool kymo_sites_add(struct kymo_sites *sites, const uint64_t *area, uint32_t sit
 bool kymo_record_parse(const uint64_t *record, struct kymo_sites *sites,
                        struct kymo_parsed_event *out);
 
+/* The same, but quicker: `event` was parsed from a record of the same site, which is not 0. */
+bool kymo_record_reparse(const uint64_t *record, struct kymo_parsed_event *event);
+
 /* What tells an async span from the others of its process. */
 static inline uint64_t kymo_async_key(const struct kymo_parsed_event *event)
 {
@@ -54,6 +58,12 @@ static inline uint64_t kymo_async_key(const struct kymo_parsed_event *event)
 
 /* The text that is the payload of a note. */
 struct kymo_text kymo_note_text(const uint64_t *record);
+
+/* Spreads records' heads, or sites, over a cache whose number of slots is a power of two. */
+static inline uint32_t kymo_head_slot(uint32_t head, uint32_t slots)
+{
+    return head * 0x9e3779b1U / (UINT32_MAX / slots + 1);
+}
 
 static inline size_t kymo_record_words(uint64_t record)
 {

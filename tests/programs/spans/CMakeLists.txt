@@ -13,3 +13,6 @@ add_library(spans-plugin MODULE plugin.c)
 target_link_libraries(spans-plugin PRIVATE kymo::kymo)
 set_target_properties(spans-plugin PROPERTIES
     PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
+add_executable(spans-sites sites.c)
+target_link_libraries(spans-sites PRIVATE kymo::kymo)
