@@ -19,4 +19,6 @@ target_include_directories(kymo_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 add_executable(kymo_command main.c)
 set_target_properties(kymo_command PROPERTIES OUTPUT_NAME kymo)
 target_link_libraries(kymo_command PRIVATE kymo_cli)
-install(TARGETS kymo_command)
+# Binding at load leaves the table of library calls read-only, in a program that root runs.
+target_link_options(kymo_command PRIVATE LINKER:-z,relro,-z,now)
+install(TARGETS kymo_command COMPONENT recorder)

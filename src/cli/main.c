@@ -3,77 +3,29 @@
 #include <string.h>
 
 #include "base/text.h"
-#include "cli/command.h"
-#include "cli/wiring.h"
-
-static bool wants_help;
-
-static const struct kymo_option help_options[] = {
-    { "help", 'h', NULL, "show this help", kymo_option_flag, &wants_help },
-    { 0 },
-};
-
-static void print_overview(FILE *out)
-{
-    fputs("kymo: a tracer and flight recorder for Linux\n\n"
-          "Usage: kymo COMMAND [OPTION]...\n\n",
-          out);
-    for (const struct kymo_command *const *command = kymo_commands(); *command; command++)
-        fprintf(out, "  %-8s %s\n", (*command)->name, (*command)->summary);
-    fputs("\nExamples:\n"
-          "  kymo record -- make -j8           record a command into trace.pftrace\n"
-          "  kymo report trace.pftrace         see where the time went\n"
-          "  kymo watch --dir dumps -p 1234    save the moments before a crash or stall\n\n"
-          "'kymo COMMAND --help' explains a command; 'kymo --version' gives the version.\n",
-          out);
-}
-
-static void print_help(const struct kymo_command *command, const struct kymo_option *const *tables)
-{
-    printf("Usage: kymo %s %s\n\n", command->name, command->usage);
-    const char *description = command->description ? command->description : command->summary;
-    printf("%s%s", description, description[strlen(description) - 1] == '\n' ? "" : "\n");
-
-    if (command->uses_sources) {
-        printf("\nSources:\n");
-        for (const struct kymo_wiring *const *wiring = kymo_wirings(); *wiring; wiring++)
-            if ((*wiring)->use == KYMO_WIRING_DEFAULT)
-                printf("  %-8s %s\n", (*wiring)->name, (*wiring)->summary);
-    }
-    printf("\nOptions:\n");
-    for (; *tables; tables++)
-        kymo_options_print(*tables, stdout);
-    if (command->examples)
-        printf("\nExamples:\n%s", command->examples);
-}
+#include "cli/complete.h"
+#include "cli/help.h"
 
 /* argv[0] is the subcommand's name. */
 static struct kymo_error *run_command(const struct kymo_command *command, int argc, char **argv,
                                       int *status)
 {
-    const struct kymo_option *tables[KYMO_COMMAND_TABLES + KYMO_SOURCES_MAX + 2] = { 0 };
-    size_t count = 0;
-    for (size_t i = 0; i < KYMO_COMMAND_TABLES && command->options[i]; i++)
-        tables[count++] = command->options[i];
-    for (const struct kymo_wiring *const *wiring = kymo_wirings(); *wiring; wiring++)
-        if (command->uses_sources && (*wiring)->options)
-            tables[count++] = (*wiring)->options;
-    tables[count] = help_options;
-
+    const struct kymo_command_tables tables = kymo_command_tables(command);
     int first;
-    struct kymo_error *err = kymo_options_parse(tables, command->runs_command, argc, argv, &first);
+    struct kymo_error *err =
+        kymo_options_parse(tables.items, command->runs_command, argc, argv, &first);
     if (err)
         return err;
-    if (!wants_help)
+    if (!kymo_wants_help)
         return command->run(argv + first, status);
-    print_help(command, tables);
+    kymo_help_print(command, stdout);
     return NULL;
 }
 
 static struct kymo_error *run(int argc, char **argv, int *status)
 {
     if (argc < 2) {
-        print_overview(stderr);
+        kymo_help_print_overview(stderr);
         *status = KYMO_EXIT_FAILURE;
         return NULL;
     }
@@ -81,13 +33,17 @@ static struct kymo_error *run(int argc, char **argv, int *status)
         puts("kymo " KYMO_VERSION);
         return NULL;
     }
+    if (strcmp(argv[1], "--complete") == 0) {
+        kymo_complete(argv + 2, (size_t)argc - 2);
+        return NULL;
+    }
     if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 ||
         strcmp(argv[1], "help") == 0) {
         if (argc == 2) {
-            print_overview(stdout);
+            kymo_help_print_overview(stdout);
             return NULL;
         }
-        wants_help = true;
+        kymo_wants_help = true;
         argc--;
         argv++;
     }

@@ -43,6 +43,15 @@ struct kymo_error *kymo_option_count(const char *text, void *place)
     return kymo_number_parse(text, 1, INT_MAX, place);
 }
 
+static struct kymo_buffer *listed_choices;
+
+void kymo_option_list_choices(const struct kymo_option *option, struct kymo_buffer *out)
+{
+    listed_choices = out;
+    kymo_error_destroy(option->parse("", option->place));
+    listed_choices = NULL;
+}
+
 struct kymo_error *kymo_option_choose(const char *text, const char *const *names, size_t *index)
 {
     KYMO_AUTO_BUFFER struct kymo_buffer choices = { 0 };
@@ -51,6 +60,8 @@ struct kymo_error *kymo_option_choose(const char *text, const char *const *names
             *index = i;
             return NULL;
         }
+        if (listed_choices)
+            kymo_buffer_append(listed_choices, names[i], strlen(names[i]) + 1);
         kymo_buffer_printf(&choices, "%s%s", i ? ", " : "", names[i]);
     }
     return kymo_error_format(KYMO_ERROR_INVALID, "'%s' is not one of %s", text,

@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "base/array.h"
+#include "base/buffer.h"
 #include "base/error.h"
 
 /* A table ends with an entry that has no name. */
@@ -34,6 +35,12 @@ struct kymo_error *kymo_option_count(const char *text, void *place);    /* uint6
 
 /* The index of `text` in `names`, which ends with NULL; else an error that lists them. */
 struct kymo_error *kymo_option_choose(const char *text, const char *const *names, size_t *index);
+
+/*
+ * Appends the names that an option's parser gives to kymo_option_choose(), each with its NUL. This
+ * runs the parser, so the option's value is not to be used afterwards.
+ */
+void kymo_option_list_choices(const struct kymo_option *option, struct kymo_buffer *out);
 
 /*
  * Parses argv[1..] against `tables`, which ends with NULL, and leaves the operands from

@@ -35,6 +35,7 @@ file(RELATIVE_PATH prefix_to_include ${CMAKE_INSTALL_PREFIX} ${CMAKE_INSTALL_FUL
 configure_file(kymo.pc.in kymo.pc @ONLY)
 write_basic_package_version_file(kymo-config-version.cmake COMPATIBILITY SameMinorVersion)
 
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 install(TARGETS kymo_sdk kymo_sdk_shared EXPORT kymo)
 install(FILES ${PROJECT_SOURCE_DIR}/include/kymo.h TYPE INCLUDE)
 install(EXPORT kymo NAMESPACE kymo:: FILE kymo-config.cmake DESTINATION ${package_dir})
