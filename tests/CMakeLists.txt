@@ -25,3 +25,5 @@ endforeach()
 enable_language(CXX)
 include(Plain.cmake)
 kymo_add_folders(programs/*)
+
+add_subdirectory(fuzz)

@@ -1,0 +1,136 @@
+#include "fuzz/support/fuzz.h"
+
+#include <malloc.h>
+#include <sys/mman.h>
+
+#include "base/file.h"
+#include "base/hash.h"
+#include "base/text.h"
+
+int LLVMFuzzerInitialize(int *argc, char ***argv);
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the sanitizers' own */
+int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void *, size_t),
+                                              void (*)(const volatile void *));
+
+/* What the thread may still allocate. libFuzzer has threads of its own. */
+static _Thread_local int64_t heap_left;
+static _Thread_local bool is_running;
+
+static void on_malloc(KYMO_UNUSED const volatile void *pointer, size_t size)
+{
+    heap_left -= (int64_t)size;
+    if (is_running && heap_left < 0) {
+        is_running = false;
+        CHECK(!"the heap stays in proportion to the input");
+    }
+}
+
+static void on_free(const volatile void *pointer)
+{
+    if (is_running)
+        heap_left += (int64_t)malloc_usable_size((void *)pointer);
+}
+
+__attribute__((weak)) size_t fuzz_heap_limit(size_t input_size)
+{
+    return 16 * KYMO_MIB + 256 * input_size;
+}
+
+int LLVMFuzzerInitialize(KYMO_UNUSED int *argc, KYMO_UNUSED char ***argv)
+{
+    kymo_hash_key = 1; /* so that a seeded run repeats */
+    __sanitizer_install_malloc_and_free_hooks(on_malloc, on_free);
+    return 0;
+}
+
+/* The sum of the lowest few unused descriptors, which rises if one of them is left open. */
+static int unused_descriptors(void)
+{
+    int fds[8], sum = 0;
+    for (size_t i = 0; i < KYMO_COUNT(fds); i++)
+        sum += fds[i] = dup(STDERR_FILENO);
+    for (size_t i = 0; i < KYMO_COUNT(fds); i++)
+        kymo_close_fd(&fds[i]);
+    return sum;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    int unused = unused_descriptors();
+    heap_left = (int64_t)fuzz_heap_limit(size);
+    is_running = true;
+    fuzz_one(kymo_cursor_over(data, size));
+    is_running = false;
+    CHECK(unused_descriptors() == unused);
+    return 0;
+}
+
+void fuzz_fail(const char *file, int line, const char *what)
+{
+    fprintf(stderr, "%s:%d: check failed: %s\n", file, line, what);
+    abort();
+}
+
+void fuzz_check_ok(const char *file, int line, struct kymo_error *err)
+{
+    if (err)
+        fuzz_fail(file, line, err->message);
+}
+
+bool fuzz_refused(struct kymo_error *err)
+{
+    if (!err)
+        return false;
+    CHECK(err->code != KYMO_ERROR_NO_MEMORY && *err->message);
+    kymo_error_destroy(err);
+    return true;
+}
+
+struct kymo_cursor fuzz_take(struct kymo_cursor *input)
+{
+    size_t size = kymo_cursor_u16(input);
+    struct kymo_cursor taken = kymo_cursor_over(input->at, KYMO_MIN(size, kymo_cursor_left(input)));
+    input->at = taken.end;
+    return taken;
+}
+
+char *fuzz_text(struct kymo_cursor bytes)
+{
+    size_t size = kymo_cursor_left(&bytes);
+    char *text = calloc(1, size + 1);
+    CHECK(text);
+    return size ? memcpy(text, bytes.at, size) : text;
+}
+
+struct fuzz_file fuzz_file_create(struct kymo_cursor contents)
+{
+    struct fuzz_file file = { .fd = memfd_create("fuzz", MFD_CLOEXEC) };
+    size_t size = kymo_cursor_left(&contents);
+    CHECK(file.fd >= 0 && (!size || pwrite(file.fd, contents.at, size, 0) == (ssize_t)size));
+    snprintf(file.path, sizeof(file.path), "/proc/self/fd/%d", file.fd);
+    return file;
+}
+
+void fuzz_file_read(const struct fuzz_file *file, struct kymo_buffer *out)
+{
+    CHECK_OK(kymo_file_read(AT_FDCWD, file->path, 1024 * KYMO_MIB, out));
+}
+
+void fuzz_file_close(struct fuzz_file *file)
+{
+    kymo_close_fd(&file->fd);
+}
+
+void fuzz_check_printable(const void *text, size_t size)
+{
+    KYMO_AUTO_BUFFER struct kymo_buffer escaped = { 0 };
+    for (struct kymo_cursor rest = kymo_cursor_over(text, size); rest.at < rest.end; rest.at++) {
+        const uint8_t *end = memchr(rest.at, '\n', kymo_cursor_left(&rest));
+        size_t length = end ? (size_t)(end - rest.at) : kymo_cursor_left(&rest);
+        escaped.size = 0;
+        kymo_text_append_printable(&escaped, rest.at, length);
+        CHECK(escaped.size == length);
+        rest.at += length - !end;
+    }
+}
