@@ -21,6 +21,10 @@ foreach(source IN LISTS unit_tests)
     endif()
 endforeach()
 
+if(CMAKE_CROSSCOMPILING)
+    return()
+endif()
+
 # The workloads that tests record.
 enable_language(CXX)
 include(Plain.cmake)
