@@ -21,8 +21,8 @@
  *     map PID START END OFFSET FILE
  *     KIND PID TID INSTRUCTIONS NS FROM TO DEPTH IS_LOST
  *
- * KIND is start, branch, jump, call, return, syscall, signal or exec. INSTRUCTIONS counts those of
- * the thread since the trace began, this one and the lost ones included.
+ * KIND is start (also after an overflow), branch, jump, call, return, syscall, signal or exec.
+ * INSTRUCTIONS counts the thread's since the trace began, this one and the lost ones included.
  */
 #include <err.h>
 #include <getopt.h>
@@ -39,6 +39,7 @@ enum {
 struct thread {
     int32_t pid, tid;
     uint64_t instructions, next_ip;
+    bool was_lost;
 };
 
 struct buffer {
@@ -169,7 +170,7 @@ static void run(struct thread *thread, const struct path_step *step)
         packets_interrupt(packets, step->from, now);
         now += KERNEL_TICKS;
     }
-    if (!thread->instructions) {
+    if (!thread->instructions || (thread->was_lost && !is_lost)) {
         int change = (step->kind == PATH_CALL || step->kind == PATH_INDIRECT_CALL) -
                      (step->kind == PATH_RETURN);
         tell("start", thread,
@@ -179,6 +180,7 @@ static void run(struct thread *thread, const struct path_step *step)
     (is_lost ? packets_lose : packets_run)(packets, step, now);
     thread->instructions++;
     thread->next_ip = step->to;
+    thread->was_lost = is_lost;
     traced += !is_lost;
     tell(kinds[step->kind], thread, step, is_lost);
     if (step->kind == PATH_SYSCALL)
