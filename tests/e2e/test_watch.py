@@ -88,6 +88,7 @@ def test_a_dump_has_the_window_the_trigger_and_the_labels():
                 "span=after")
     path = watch.dump(1)
     watch.order("span=too late")
+    assert json.loads(kymo("report", "--json", path).stdout)["trace"]["unknown_packets"] == 0
     trace = Trace(path).assert_healthy()
     assert trace.column("select name from slice where name like 'too%' or name in"
                         " ('before', 'after') order by ts") == ["before", "after"]

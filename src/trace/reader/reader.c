@@ -202,6 +202,7 @@ static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence
         decoder->keeps_early_ftrace |= kymo_wire_parse(bytes).at[RD_FTRACE_STATS_PRESERVED].value;
         return true;
     case 0: /* only interned data or defaults */
+    case PB_PACKET_KYMO_DUMP:
     case RD_PACKET_TRACE_CONFIG:
     case RD_PACKET_TRACE_STATS:
     case RD_PACKET_SYNC_MARKER:
