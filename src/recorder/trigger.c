@@ -19,6 +19,7 @@ static const struct {
     [KYMO_RULE_SLOW] = { "slow", "slow=SPAN:50ms", "the spans source" },
     [KYMO_RULE_RUNNABLE] = { "runnable", "runnable=50ms", "the sched source" },
     [KYMO_RULE_BLOCKED] = { "blocked", "blocked=THREAD:1s", "the sched source" },
+    [KYMO_RULE_BUSY] = { "busy", "busy=THREAD:50ms", "the sched source" },
     [KYMO_RULE_EVENT] = { "event", "event=GROUP/NAME", "ftrace" },
     [KYMO_RULE_EXIT] = { "exit", "exit", "nothing" },
     [KYMO_RULE_APP] = { "app", "app", "the spans source" },
@@ -66,6 +67,7 @@ static struct kymo_error *parse_value(const char *value, struct kymo_rule *rule)
         break;
     case KYMO_RULE_SLOW:
     case KYMO_RULE_BLOCKED:
+    case KYMO_RULE_BUSY:
         if (!colon || colon == value)
             break;
         rule->subject = strndup(value, (size_t)(colon - value));

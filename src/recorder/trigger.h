@@ -14,6 +14,7 @@ enum kymo_rule_kind {
     KYMO_RULE_SLOW,     /* slow=SPAN:DURATION */
     KYMO_RULE_RUNNABLE, /* runnable=DURATION */
     KYMO_RULE_BLOCKED,  /* blocked=THREAD:DURATION */
+    KYMO_RULE_BUSY,     /* busy=THREAD:DURATION */
     KYMO_RULE_EVENT,    /* event=GROUP/NAME */
     KYMO_RULE_EXIT,     /* exit */
     KYMO_RULE_APP,      /* app */

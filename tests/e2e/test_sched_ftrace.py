@@ -110,7 +110,27 @@ def test_blocked_fires_for_a_wait_that_began_earlier_and_never_ends():
     assert [trigger["tid"] for trigger in triggers(only_dump(Path("dumps")))] == [sleeper.pid]
 
 
+def test_busy_fires_once_for_a_long_spell_and_not_for_a_long_sleep():
+    result = kymo(*watch("--on", "busy=sh:400ms", "--on", "busy=sleep:2s", "--", "sh", "-c",
+                         "sleep 2.2; echo $$; sleep 1 && kill $$ & while :; do :; done"),
+                  status=128 + signal.SIGTERM)
+    dump = only_dump(Path("dumps"))
+    trigger, = triggers(dump)
+    assert (trigger["name"], trigger["tid"]) == ("busy", int(result.stdout))
+    assert "triggers suppressed: 0" in result.stderr
+
+
+def test_busy_fires_for_a_loop_that_began_earlier_and_never_ends():
+    spinner = start("sh", "-c", "echo ready; while :; do :; done")
+    spinner.wait_for("ready")
+    recorder = start(program("kymo"), *watch("--on", "busy=*:100ms", "--on", "runnable=1h",
+                                             "-p", spinner.pid))
+    recorder.wait_for("kymo: saved")
+    recorder.stop()
+    assert [trigger["tid"] for trigger in triggers(only_dump(Path("dumps")))] == [spinner.pid]
+
+
 def test_short_waits_fire_nothing():
-    kymo(*watch("--on", "blocked=p?ng:10s", "--on", "runnable=10s", "--",
-                program("ftrace-load"), "pingpong", 5000))
+    kymo(*watch("--on", "blocked=p?ng:10s", "--on", "runnable=10s", "--on", "busy=*:10s",
+                "--", program("ftrace-load"), "pingpong", 5000))
     assert not list(Path("dumps").glob("*.pftrace"))

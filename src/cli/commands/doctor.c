@@ -22,7 +22,8 @@ static const struct kymo_option options[] = {
 
 /* The triggers that depend on a source. Their subjects are never met. */
 static const char *const trigger_texts[] = {
-    "memory", "oom", "crash", "app", "slow=kymo:1h", "runnable=1h", "blocked=kymo:1h",
+    "memory",       "oom",         "crash",           "app",
+    "slow=kymo:1h", "runnable=1h", "blocked=kymo:1h", "busy=kymo:1h",
 };
 
 struct check {

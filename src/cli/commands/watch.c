@@ -241,6 +241,7 @@ const struct kymo_command kymo_command_watch = {
                    "  slow=SPAN:50ms     a span runs that long, even if it never ends\n"
                    "  runnable=50ms      a thread waits that long for a CPU\n"
                    "  blocked=THREAD:1s  a thread of that name sleeps that long\n"
+                   "  busy=THREAD:50ms   a thread of that name goes that long without a sleep\n"
                    "  event=GROUP/NAME   a kernel tracepoint is hit\n"
                    "  exit               the command ends, or kymo is stopped\n\n"
                    "kymo snap always saves a dump, and kymo status shows what is held.\n",

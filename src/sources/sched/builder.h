@@ -1,6 +1,6 @@
 /*
  * What every back end of `sched` shares: it takes switches, wakings and loss, publishes them as
- * compact blocks, and watches the `runnable=` and `blocked=` rules.
+ * compact blocks, and watches the rules of wait_rules.h.
  *
  * Each CPU's events must come in time order; CPUs may be interleaved in any way. A back end that
  * sees only some threads reports a switch to or from any other as one to or from the idle task.

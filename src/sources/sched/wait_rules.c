@@ -13,13 +13,14 @@ enum activity {
     ASLEEP,
     GONE,
     UNKNOWN, /* as a change: events were lost, so nothing is known of any thread */
+    BUSY,    /* of a spell: anything but a sleep that a signal could end */
 };
 
 struct change {
     uint64_t time_ns;
     pid_t tid;
     uint8_t activity;
-    bool is_waking;
+    bool is_waking, is_uninterruptible;
 };
 
 /* A thread is woken on one CPU and runs on another, so the CPUs' changes are merged by time. */
@@ -28,19 +29,23 @@ struct queue {
     size_t count, capacity, next;
 };
 
-struct thread {
+struct stint {
     enum activity activity;
     uint64_t since_ns;
-    uint64_t judged_ns; /* the rules of up to this duration have been applied to this wait */
-    bool woken_early;   /* while it still ran, so the sleep that follows may be none */
-    bool from_proc;     /* no event has confirmed the activity; `ran_ns` shows whether it holds */
+    uint64_t judged_ns; /* the rules of up to this duration have been applied to it */
+};
+
+struct thread {
+    struct stint now, spell; /* the spell is BUSY or UNKNOWN */
+    bool woken_early;        /* while it still ran, so the sleep that follows may be none */
+    bool from_proc; /* no event has confirmed the activity; `ran_ns` shows whether it holds */
     uint64_t ran_ns;
 };
 
 struct kymo_wait_rules {
     struct kymo_recorder *recorder;
     bool sees_wakings, needs_scan;
-    uint64_t shortest_ns[ASLEEP + 1]; /* of the rules for each activity */
+    uint64_t shortest_ns[BUSY + 1]; /* of the rules for each activity */
     uint64_t checked_ns;
     KYMO_ARRAY(struct queue) queues;
     struct kymo_map threads;
@@ -50,15 +55,15 @@ static enum activity activity_of(const struct kymo_rule *rule)
 {
     return rule->kind == KYMO_RULE_RUNNABLE  ? RUNNABLE
            : rule->kind == KYMO_RULE_BLOCKED ? ASLEEP
+           : rule->kind == KYMO_RULE_BUSY    ? BUSY
                                              : UNKNOWN;
 }
 
 struct kymo_error *kymo_wait_rules_create(struct kymo_recorder *recorder, bool sees_wakings,
                                           struct kymo_wait_rules **out)
 {
-    struct kymo_wait_rules waits = { .recorder = recorder,
-                                     .sees_wakings = sees_wakings,
-                                     .shortest_ns = { UINT64_MAX, UINT64_MAX, UINT64_MAX } };
+    struct kymo_wait_rules waits = { .recorder = recorder, .sees_wakings = sees_wakings };
+    memset(waits.shortest_ns, 0xff, sizeof(waits.shortest_ns));
     bool wanted = false;
     KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(recorder)) {
         enum activity activity = activity_of(rule);
@@ -94,21 +99,23 @@ static struct thread *thread_of(struct kymo_wait_rules *waits, pid_t tid)
     KYMO_AUTO_FREE struct thread *thread = calloc(1, sizeof(*thread));
     if (!thread || !kymo_map_put(&waits->threads, (uint64_t)tid, thread))
         return NULL;
-    thread->activity = UNKNOWN;
+    thread->now.activity = thread->spell.activity = UNKNOWN;
     return KYMO_TAKE_PTR(thread);
 }
 
 /* What /proc says of a thread. It does not tell running from runnable. */
 static struct thread read_thread(pid_t tid)
 {
-    struct thread thread = { .activity = GONE, .from_proc = true };
+    struct thread thread = { .now.activity = GONE, .spell.activity = UNKNOWN, .from_proc = true };
     char text[64];
     if (kymo_proc_read(tid, tid, "schedstat", text, sizeof(text)))
         thread.ran_ns = strtoull(text, NULL, 10);
     struct kymo_task_stat stat;
-    if (kymo_task_stat_read(tid, tid, &stat) && !strchr("ZX", stat.state))
-        thread.activity = stat.state != 'R' ? ASLEEP : thread.ran_ns ? RUNNABLE : RUNNING;
-    thread.since_ns = kymo_clock_now();
+    if (kymo_task_stat_read(tid, tid, &stat) && !strchr("ZX", stat.state)) {
+        thread.now.activity = stat.state != 'R' ? ASLEEP : thread.ran_ns ? RUNNABLE : RUNNING;
+        thread.spell.activity = strchr("RD", stat.state) ? BUSY : UNKNOWN;
+    }
+    thread.now.since_ns = thread.spell.since_ns = kymo_clock_now();
     return thread;
 }
 
@@ -116,15 +123,19 @@ static struct thread read_thread(pid_t tid)
 static bool confirm(pid_t tid, struct thread *thread)
 {
     struct thread seen = read_thread(tid);
-    if (thread->from_proc && seen.activity == thread->activity && seen.ran_ns == thread->ran_ns)
+    if (thread->spell.activity != BUSY || seen.spell.activity != BUSY)
+        thread->spell = seen.spell;
+    if (thread->from_proc && seen.now.activity == thread->now.activity &&
+        seen.ran_ns == thread->ran_ns)
         return true;
+    seen.spell = thread->spell;
     *thread = seen;
     return false;
 }
 
 static bool drop_if_over(struct kymo_map_entry *entry, KYMO_UNUSED void *context)
 {
-    bool over = ((struct thread *)entry->pointer)->activity >= GONE;
+    bool over = ((struct thread *)entry->pointer)->now.activity >= GONE;
     if (over)
         free(entry->pointer);
     return over;
@@ -135,8 +146,9 @@ static void scan(struct kymo_wait_rules *waits)
 {
     KYMO_MAP_FOREACH(entry, &waits->threads) {
         struct thread *thread = entry->pointer;
+        thread->spell.activity = UNKNOWN;
         if (!thread->from_proc)
-            thread->activity = UNKNOWN;
+            thread->now.activity = UNKNOWN;
     }
     struct kymo_pids tids = { 0 };
     kymo_target_threads(waits->recorder, &tids);
@@ -176,14 +188,16 @@ void kymo_wait_rules_switch(struct kymo_wait_rules *waits, unsigned cpu,
     enum activity left = state & (KYMO_TASK_DEAD | KYMO_TASK_ZOMBIE) ? GONE
                          : state & ~(uint32_t)KYMO_TASK_PREEMPTED    ? ASLEEP
                                                                      : RUNNABLE;
-    enqueue(waits, cpu, (struct change){ event->time_ns, prev_tid, left, false });
-    enqueue(waits, cpu, (struct change){ event->time_ns, event->next.tid, RUNNING, false });
+    enqueue(waits, cpu,
+            (struct change){ event->time_ns, prev_tid, left, false,
+                             state == KYMO_TASK_UNINTERRUPTIBLE });
+    enqueue(waits, cpu, (struct change){ event->time_ns, event->next.tid, RUNNING, false, false });
 }
 
 void kymo_wait_rules_waking(struct kymo_wait_rules *waits, unsigned cpu,
                             const struct kymo_waking *event)
 {
-    enqueue(waits, cpu, (struct change){ event->time_ns, event->task.tid, RUNNABLE, true });
+    enqueue(waits, cpu, (struct change){ event->time_ns, event->task.tid, RUNNABLE, true, false });
 }
 
 void kymo_wait_rules_lose(struct kymo_wait_rules *waits, unsigned cpu, uint64_t time_ns)
@@ -194,7 +208,7 @@ void kymo_wait_rules_lose(struct kymo_wait_rules *waits, unsigned cpu, uint64_t 
 }
 
 static void fire(struct kymo_wait_rules *waits, const struct kymo_rule *rule, pid_t tid,
-                 const struct thread *wait, uint64_t until_ns)
+                 const struct stint *wait, uint64_t until_ns)
 {
     struct kymo_thread *thread =
         kymo_catalog_thread(kymo_recorder_catalog(waits->recorder), 0, tid, until_ns);
@@ -206,7 +220,9 @@ static void fire(struct kymo_wait_rules *waits, const struct kymo_rule *rule, pi
         return;
     char detail[128];
     snprintf(detail, sizeof(detail), "%s (tid %d) %s for %s", name, tid,
-             wait->activity == ASLEEP ? "was blocked" : "waited for a CPU",
+             wait->activity == ASLEEP ? "was blocked"
+             : wait->activity == BUSY ? "was busy"
+                                      : "waited for a CPU",
              kymo_duration_format(until_ns - wait->since_ns).text);
     kymo_recorder_fire(waits->recorder,
                        &(struct kymo_trigger){ .rule = rule,
@@ -217,23 +233,35 @@ static void fire(struct kymo_wait_rules *waits, const struct kymo_rule *rule, pi
                                                .detail = detail });
 }
 
-static inline bool is_long(const struct kymo_wait_rules *waits, const struct thread *thread,
+static inline bool is_long(const struct kymo_wait_rules *waits, const struct stint *stint,
                            uint64_t until_ns)
 {
-    return thread->activity <= ASLEEP && until_ns > thread->since_ns &&
-           until_ns - thread->since_ns >= waits->shortest_ns[thread->activity];
+    return until_ns > stint->since_ns &&
+           until_ns - stint->since_ns >= waits->shortest_ns[stint->activity];
 }
 
-static void judge(struct kymo_wait_rules *waits, pid_t tid, struct thread *thread,
-                  uint64_t until_ns)
+static void judge(struct kymo_wait_rules *waits, pid_t tid, struct stint *stint, uint64_t until_ns)
 {
-    uint64_t waited_ns = until_ns - thread->since_ns;
+    uint64_t waited_ns = until_ns - stint->since_ns;
     KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder)) {
-        bool is_new = !thread->judged_ns || rule->duration_ns > thread->judged_ns;
-        if (activity_of(rule) == thread->activity && is_new && rule->duration_ns <= waited_ns)
-            fire(waits, rule, tid, thread, until_ns);
+        bool is_new = !stint->judged_ns || rule->duration_ns > stint->judged_ns;
+        if (activity_of(rule) == stint->activity && is_new && rule->duration_ns <= waited_ns)
+            fire(waits, rule, tid, stint, until_ns);
     }
-    thread->judged_ns = KYMO_MAX(thread->judged_ns, waited_ns);
+    stint->judged_ns = KYMO_MAX(stint->judged_ns, waited_ns);
+}
+
+static void follow_spell(struct kymo_wait_rules *waits, struct stint *spell,
+                         const struct change *change)
+{
+    if (change->activity <= RUNNABLE || change->is_uninterruptible) {
+        if (spell->activity != BUSY)
+            *spell = (struct stint){ BUSY, change->time_ns, 0 };
+        return;
+    }
+    if (!waits->needs_scan && is_long(waits, spell, change->time_ns))
+        judge(waits, change->tid, spell, change->time_ns);
+    spell->activity = UNKNOWN;
 }
 
 static void apply(struct kymo_wait_rules *waits, const struct change *change)
@@ -245,20 +273,21 @@ static void apply(struct kymo_wait_rules *waits, const struct change *change)
     struct thread *thread = thread_of(waits, change->tid);
     if (!thread)
         return;
-    if (change->is_waking && thread->activity <= RUNNABLE && !thread->from_proc) {
-        thread->woken_early = thread->activity == RUNNING;
+    follow_spell(waits, &thread->spell, change);
+    if (change->is_waking && thread->now.activity <= RUNNABLE && !thread->from_proc) {
+        thread->woken_early = thread->now.activity == RUNNING;
         return;
     }
     bool runs = change->activity == RUNNING;
-    if (runs && thread->activity == ASLEEP && thread->woken_early && waits->sees_wakings)
-        thread->activity = RUNNABLE;
+    if (runs && thread->now.activity == ASLEEP && thread->woken_early && waits->sees_wakings)
+        thread->now.activity = RUNNABLE;
     /* Between a gap and the scan that follows it, any event may be missing. */
     if ((runs || change->is_waking) && !waits->needs_scan &&
-        is_long(waits, thread, change->time_ns))
-        judge(waits, change->tid, thread, change->time_ns);
+        is_long(waits, &thread->now, change->time_ns))
+        judge(waits, change->tid, &thread->now, change->time_ns);
 
-    *thread = (struct thread){ .activity = change->activity,
-                               .since_ns = change->time_ns,
+    *thread = (struct thread){ .now = { change->activity, change->time_ns, 0 },
+                               .spell = thread->spell,
                                .woken_early = thread->woken_early && change->activity == ASLEEP };
     if (change->activity == GONE)
         free(kymo_map_remove(&waits->threads, (uint64_t)change->tid));
@@ -288,9 +317,10 @@ static void judge_unfinished(struct kymo_wait_rules *waits, pid_t tid, struct th
                              uint64_t now_ns)
 {
     /* /proc is asked again before the first verdict, and while the thread may really be running. */
-    bool in_doubt = thread->from_proc && (!thread->judged_ns || thread->activity == RUNNABLE);
+    bool in_doubt =
+        thread->from_proc && (!thread->now.judged_ns || thread->now.activity == RUNNABLE);
     if (!in_doubt || confirm(tid, thread))
-        judge(waits, tid, thread, now_ns);
+        judge(waits, tid, &thread->now, now_ns);
 }
 
 void kymo_wait_rules_check(struct kymo_wait_rules *waits, uint64_t complete_ns)
@@ -310,7 +340,10 @@ void kymo_wait_rules_check(struct kymo_wait_rules *waits, uint64_t complete_ns)
     if (waits->needs_scan)
         scan(waits);
     KYMO_MAP_FOREACH(entry, &waits->threads) {
-        if (is_long(waits, entry->pointer, complete_ns))
-            judge_unfinished(waits, (pid_t)entry->key, entry->pointer, complete_ns);
+        struct thread *thread = entry->pointer;
+        if (is_long(waits, &thread->now, complete_ns))
+            judge_unfinished(waits, (pid_t)entry->key, thread, complete_ns);
+        if (is_long(waits, &thread->spell, complete_ns))
+            judge(waits, (pid_t)entry->key, &thread->spell, complete_ns);
     }
 }

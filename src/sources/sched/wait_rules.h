@@ -1,5 +1,6 @@
 /*
- * Fires the `runnable=` and `blocked=` rules, once for each wait of a thread of the target.
+ * Fires the `runnable=` and `blocked=` rules, once for each wait of a thread of the target, and
+ * `busy=` once for each spell between two of its sleeps.
  *
  * Ownership: the recorder is borrowed. Threads: the loop thread only.
  */
