@@ -39,6 +39,7 @@ struct kymo_memory_tally {
 struct kymo_thread_tally {
     struct kymo_wait_row sleeps, uninterruptible;
     uint64_t sampled_ns, polled_ns, polled_runnable_ns;
+    uint64_t spell_from_ns, spell_to_ns; /* of the one under way; else the end is 0 */
     bool is_target;
 };
 
@@ -54,11 +55,29 @@ struct kymo_collector {
     kymo_string_id recorder_category;
 };
 
+/* Returns whether this one is the longest so far. */
+static inline bool kymo_durations_add(struct kymo_durations *durations, uint64_t begin_ns,
+                                      uint64_t end_ns)
+{
+    uint64_t ns = end_ns - begin_ns;
+    durations->total_ns += ns;
+    if (durations->count++ && ns <= durations->max_ns)
+        return false;
+    durations->max_ns = ns;
+    durations->max_at_ns = begin_ns;
+    return true;
+}
+
 /* Each returns false when out of memory. Until the end, `processes` is by index. */
 
 /* collect_spans.c */
 bool kymo_collect_span(struct kymo_collector *collector, const struct kymo_slice *slice);
 bool kymo_collect_finish_spans(struct kymo_collector *collector);
+
+/* collect_spells.c */
+void kymo_collect_spell(struct kymo_thread_tally *tally, struct kymo_activity *activity,
+                        const struct kymo_stretch *stretch);
+void kymo_collect_finish_spells(struct kymo_collector *collector);
 
 /* collect_counters.c */
 bool kymo_collect_counter(struct kymo_collector *collector, const struct kymo_trace_event *event);

@@ -69,6 +69,10 @@ static bool collect_memory(struct kymo_collector *collector, enum kymo_counter_r
         size_t part = role - KYMO_COUNTER_RSS_ANON;
         if (tally->has_part[part] || !tally->has_total)
             tally->total += point.value - tally->parts[part];
+        /* Nor is a part's first reading growth: a forked child starts with its parent's pages. */
+        if (!tally->has_part[part] && !tally->has_total)
+            KYMO_ARRAY_FOREACH(earlier, &row->memory)
+                earlier->value += KYMO_MAX(point.value, 0);
         tally->parts[part] = point.value;
         tally->has_part[part] = true;
     }

@@ -163,6 +163,11 @@ static void add_cpu(const struct kymo_summary *summary, size_t rows, struct json
         set_durations(row, "runnable", &process->activity.runnable);
         kymo_json_set_uint(row, "uninterruptible_ns", process->activity.uninterruptible_ns);
     }
+    if (summary->held_up) {
+        kymo_json_set_thread(report, "held_up", trace, summary->held_up);
+        set_durations(json_object_object_get(report, "held_up"), "spells",
+                      &summary->threads.items[summary->held_up->index].spells);
+    }
     array = kymo_json_add_array(report, "quotas");
     KYMO_ARRAY_FOREACH(quota, &summary->quotas) {
         struct json_object *row = kymo_json_add_row(array);

@@ -1,5 +1,8 @@
 /* The summary as about one screen. Figures come first in each row, so that long names do no harm.
  */
+#include <ctype.h>
+#include <limits.h>
+
 #include "analysis/render.h"
 #include "base/text.h"
 
@@ -50,6 +53,21 @@ static void print_rest(const struct kymo_summary *summary, const bool *shown, bo
     kymo_sheet_end_row(sheet);
 }
 
+/* Tells a build's compilers apart: the first argument that looks like a file's name. */
+static void print_first_file(const char *command, struct kymo_sheet *sheet)
+{
+    for (const char *word = strchr(command, ' '), *end; word; word = *end ? end : NULL) {
+        end = strchrnul(++word, ' ');
+        const char *slash = memrchr(word, '/', (size_t)(end - word));
+        const char *name = slash ? slash + 1 : word,
+                   *dot = memrchr(name, '.', (size_t)(end - name));
+        if (*word != '-' && dot && dot > name && isalpha((unsigned char)dot[1])) {
+            kymo_buffer_printf(&sheet->line, ": %.*s", (int)KYMO_MIN(end - name, NAME_MAX), name);
+            return;
+        }
+    }
+}
+
 static void print_process(const struct kymo_summary *summary, const struct kymo_process_row *row,
                           struct kymo_sheet *sheet)
 {
@@ -62,6 +80,7 @@ static void print_process(const struct kymo_summary *summary, const struct kymo_
                            : "-",
                        knows_delay ? KYMO_DURATION(activity->runnable.max_ns) : "-");
     kymo_process_label(&summary->trace, row->process, &sheet->line);
+    print_first_file(kymo_trace_text(&summary->trace, row->process->command), sheet);
     kymo_sheet_end_row(sheet);
 }
 
@@ -79,6 +98,18 @@ static void print_most_delayed(const struct kymo_summary *summary, const bool *s
     kymo_buffer_printf(&sheet->line, "  Queued longest for a CPU: ");
     kymo_process_label(&summary->trace, worst->process, &sheet->line);
     kymo_sheet_row(sheet, ", %s in all", KYMO_DURATION(worst->activity.runnable.total_ns));
+}
+
+static void print_held_up(const struct kymo_summary *summary, struct kymo_sheet *sheet)
+{
+    if (!summary->held_up)
+        return;
+    const struct kymo_durations *spells = &summary->threads.items[summary->held_up->index].spells;
+    kymo_buffer_printf(&sheet->line, "  Busy longest without a sleep: ");
+    kymo_thread_label(&summary->trace, summary->held_up, &sheet->line);
+    kymo_sheet_row(sheet, ", %s from %s; usually %s", KYMO_DURATION(spells->max_ns),
+                   kymo_moment_format(&summary->trace, spells->max_at_ns).text,
+                   KYMO_DURATION(kymo_durations_mean_of_rest(spells)));
 }
 
 /* The rows of a table that may go to lesser things, if `wanted` others would like one. */
@@ -119,6 +150,7 @@ static void print_cpu(const struct kymo_summary *summary, struct kymo_sheet *she
     kymo_sheet_row(sheet, "%9s %8s %8s %8s  PROCESS%s", "CPU TIME", "OF A CPU", "QUEUED", "LONGEST",
                    summary->cpu_basis == KYMO_CPU_FROM_SAMPLES ? " (from samples)" : "");
     print_processes(summary, sheet);
+    print_held_up(summary, sheet);
     KYMO_ARRAY_FOREACH(quota, &summary->quotas)
         if (kymo_series_growth(&quota->throttled_ns))
             kymo_sheet_row(sheet, "  A CPU quota held back %s of work in cgroup %s",

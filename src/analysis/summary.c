@@ -2,19 +2,6 @@
 
 #include "analysis/collect.h"
 
-/* Returns whether this one is the longest so far. */
-static inline bool add_duration(struct kymo_durations *durations, uint64_t begin_ns,
-                                uint64_t end_ns)
-{
-    uint64_t ns = end_ns - begin_ns;
-    durations->total_ns += ns;
-    if (durations->count++ && ns <= durations->max_ns)
-        return false;
-    durations->max_ns = ns;
-    durations->max_at_ns = begin_ns;
-    return true;
-}
-
 static void merge_durations(struct kymo_durations *into, const struct kymo_durations *from)
 {
     into->count += from->count;
@@ -35,17 +22,18 @@ static struct kymo_error *on_stretch(void *context, const struct kymo_stretch *s
         return kymo_error_no_memory();
     uint64_t ns = stretch->end_ns - stretch->begin_ns;
     summary->cpu_basis = KYMO_CPU_FROM_SCHEDULING;
+    kymo_collect_spell(tally, activity, stretch);
     if (stretch->state == KYMO_STATE_RUNNING) {
         activity->cpu_ns += ns;
     } else if (stretch->state == KYMO_STATE_RUNNABLE) {
-        add_duration(&activity->runnable, stretch->begin_ns, stretch->end_ns);
+        kymo_durations_add(&activity->runnable, stretch->begin_ns, stretch->end_ns);
         kymo_histogram_add(&summary->runnable_histogram, ns);
     } else {
         bool is_sleep = stretch->state == KYMO_STATE_SLEEPING;
         struct kymo_wait_row *row = is_sleep ? &tally->sleeps : &tally->uninterruptible;
-        add_duration(&activity->blocked, stretch->begin_ns, stretch->end_ns);
+        kymo_durations_add(&activity->blocked, stretch->begin_ns, stretch->end_ns);
         activity->uninterruptible_ns += is_sleep ? 0 : ns;
-        if (add_duration(&row->waits, stretch->begin_ns, stretch->end_ns)) {
+        if (kymo_durations_add(&row->waits, stretch->begin_ns, stretch->end_ns)) {
             row->thread = stretch->thread;
             row->waker = stretch->waker;
             row->finished = stretch->finished;
@@ -64,7 +52,7 @@ static bool collect_wait(struct kymo_collector *collector, const struct kymo_sli
     struct kymo_wait_row *row = KYMO_ARRAY_BY_KEY(&summary->waits, &collector->wait_places, key);
     if (!row)
         return false;
-    if (add_duration(&row->waits, begin_ns, end_ns))
+    if (kymo_durations_add(&row->waits, begin_ns, end_ns))
         *row = (struct kymo_wait_row){ .thread = thread,
                                        .stack = slice->stack,
                                        .waits = row->waits,
@@ -121,7 +109,7 @@ static struct kymo_error *on_slice(void *context, const struct kymo_slice *slice
         if (!activity->reclaim.count)
             activity->reclaim_from_ns = begin_ns;
         activity->reclaim_to_ns = end_ns;
-        add_duration(&activity->reclaim, begin_ns, end_ns);
+        kymo_durations_add(&activity->reclaim, begin_ns, end_ns);
     }
     return kymo_error_unless(activity);
 }
@@ -293,6 +281,7 @@ static bool finish(struct kymo_collector *collector)
     summary->threads.count = trace->threads.count;
     choose_cpu_basis(collector);
     add_threads_to_processes(collector);
+    kymo_collect_finish_spells(collector);
     return finish_waits(collector) && finish_processes(summary) &&
            kymo_collect_finish_spans(collector) &&
            kymo_weights_functions(&summary->cpu_profile, trace, &summary->functions);

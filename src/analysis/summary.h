@@ -67,6 +67,8 @@ struct kymo_activity {
     uint64_t cpu_ns; /* from scheduling; without that, from /proc or else from samples */
     uint64_t samples;
     struct kymo_durations runnable, blocked, reclaim;
+    /* Of a thread: each from a wake-up to the next sleep that is not uninterruptible. */
+    struct kymo_durations spells;
     uint64_t uninterruptible_ns;
     uint64_t reclaim_from_ns, reclaim_to_ns; /* of a thread: its first stall to its last */
 };
@@ -143,6 +145,8 @@ struct kymo_summary {
     enum kymo_cpu_basis cpu_basis;
     KYMO_ARRAY(struct kymo_process_row) processes; /* those that did something, by CPU time */
     KYMO_ARRAY(struct kymo_activity) threads;      /* by index, for every thread */
+    /* A thread of the target that works in short spells, and had one very long one; or NULL. */
+    const struct kymo_trace_thread *held_up;
     struct kymo_histogram runnable_histogram;
     KYMO_ARRAY(struct kymo_quota_row) quotas;
     KYMO_ARRAY(struct kymo_quota_member) quota_members;
@@ -181,6 +185,12 @@ static inline uint64_t kymo_summary_length(const struct kymo_summary *summary)
 static inline uint64_t kymo_occurrence_length(const struct kymo_occurrence *instance)
 {
     return instance->end_ns - instance->begin_ns;
+}
+
+/* The mean of all but the longest, of which there must be some. */
+static inline uint64_t kymo_durations_mean_of_rest(const struct kymo_durations *durations)
+{
+    return (durations->total_ns - durations->max_ns) / (durations->count - 1);
 }
 
 /* How far a running total rose. */

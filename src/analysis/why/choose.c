@@ -170,6 +170,35 @@ static void choose_thread(struct kymo_why *why, const struct kymo_trace_thread *
     why->subjects[why->subject_count++] = thread_subject(why->summary, thread, period);
 }
 
+static void choose_longest(struct kymo_why *why, const struct kymo_trace_thread *thread,
+                           const struct kymo_durations *durations)
+{
+    choose_thread(
+        why, thread,
+        (struct kymo_period){ durations->max_at_ns, durations->max_at_ns + durations->max_ns });
+}
+
+/*
+ * Of a process that began before the trace or outlived it, the length of its life says nothing.
+ * A long spell does, unless a wait that does not look idle was longer still.
+ */
+static void prefer_spell(struct kymo_why *why)
+{
+    const struct kymo_summary *summary = why->summary;
+    const struct kymo_subject *life = why->subjects;
+    if (!summary->held_up || !why->subject_count || (life->thread->born && life->finished))
+        return;
+    const struct kymo_durations *spells = &summary->threads.items[summary->held_up->index].spells;
+    KYMO_ARRAY_FOREACH(row, &summary->waits)
+        if (!row->is_idle && row->waits.max_ns > spells->max_ns)
+            return;
+    why->choice = "the longest time that a thread was busy without a sleep";
+    why->subject_count = 0;
+    why->has_typical = false;
+    why->typical = (struct kymo_subject){ 0 };
+    choose_longest(why, summary->held_up, spells);
+}
+
 static void choose_most_stalled(struct kymo_why *why)
 {
     const struct kymo_summary *summary = why->summary;
@@ -220,11 +249,11 @@ static bool choose_from_trigger(struct kymo_why *why, const struct kymo_trigger_
     const struct kymo_activity *activity = &summary->threads.items[thread->index];
     const struct kymo_durations *waits = strcmp(name, "runnable") == 0  ? &activity->runnable
                                          : strcmp(name, "blocked") == 0 ? &activity->blocked
+                                         : strcmp(name, "busy") == 0    ? &activity->spells
                                                                         : NULL;
     if (waits && waits->count) {
-        why->choice = "the longest such wait of the thread that fired the trigger";
-        choose_thread(why, thread,
-                      (struct kymo_period){ waits->max_at_ns, waits->max_at_ns + waits->max_ns });
+        why->choice = "the longest such time of the thread that fired the trigger";
+        choose_longest(why, thread, waits);
     } else {
         why->choice = "the last moments before the trigger, on its thread";
         choose_thread(why, thread,
@@ -304,5 +333,7 @@ struct kymo_error *kymo_why_choose(const struct kymo_query *query,
         return NULL;
     }
     why->choice = query->process_count ? NULL : "the process that lived longest";
-    return choose_lives(why, NULL);
+    struct kymo_error *err = choose_lives(why, NULL);
+    prefer_spell(why);
+    return err;
 }
