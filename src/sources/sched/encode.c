@@ -266,7 +266,7 @@ static const uint8_t *write_compact(struct bundle *shared, const uint8_t *at, co
             compact_waking(&bundle, time_ns += event.delta_ns, event.place, event.detail,
                            event.kind);
         else if (event.kind == KYMO_SCHED_TIME)
-            time_ns += record_at(at) >> KYMO_SCHED_TASK_SHIFT;
+            time_ns += kymo_sched_time_ns(record_at(at));
         else
             break;
     }
@@ -286,7 +286,7 @@ static void write_records(struct bundle *bundle)
         uint64_t running = record_at(at) >> KYMO_SCHED_TASK_SHIFT;
         struct event event;
         while ((event = event_of(record_at(at += KYMO_SCHED_RECORD_BYTES))).kind == KYMO_SCHED_TIME)
-            time_ns += record_at(at) >> KYMO_SCHED_TASK_SHIFT;
+            time_ns += kymo_sched_time_ns(record_at(at));
         time_ns += event.delta_ns;
         if (event.kind == KYMO_SCHED_SWITCH) {
             switch_from(bundle, time_ns, event.detail, running, event.place);

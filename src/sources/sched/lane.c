@@ -33,10 +33,11 @@ void kymo_lane_pass_time(struct kymo_lane *lane, uint64_t time_ns)
     if (!lane->events)
         lane->first_ns = lane->last_ns = KYMO_MAX(time_ns, lane->last_ns);
     while (lane->last_ns < time_ns) {
-        uint64_t step_ns =
-            KYMO_MIN(time_ns - lane->last_ns, KYMO_SCHED_RECORD_MASK >> KYMO_SCHED_TASK_SHIFT);
-        kymo_lane_put(lane, KYMO_SCHED_TIME | step_ns << KYMO_SCHED_TASK_SHIFT);
-        lane->last_ns += step_ns;
+        uint64_t left_ns = time_ns - lane->last_ns, coarse = left_ns >> KYMO_SCHED_COARSE_SHIFT;
+        uint64_t number = coarse ? coarse << 1 | 1 : left_ns << 1;
+        uint64_t record = KYMO_SCHED_TIME | number << KYMO_SCHED_TASK_SHIFT;
+        kymo_lane_put(lane, record);
+        lane->last_ns += kymo_sched_time_ns(record);
     }
 }
 

@@ -25,9 +25,18 @@ enum kymo_sched_kind {
     KYMO_SCHED_WAKING, /* plus an enum kymo_waking_context */
     KYMO_SCHED_SWITCH = 3,
     /* These precede an event, and all their bits above the kind are one number. */
-    KYMO_SCHED_TIME,    /* that passed, beyond what the event can hold */
+    KYMO_SCHED_TIME,    /* that passed, beyond what the event can hold: see below */
     KYMO_SCHED_RUNNING, /* a switch's task or a waker's tid, unless the last switch tells it */
 };
+
+/* The lowest bit of a time tells its unit, 1 ns or 2^36, so two records hold any length. */
+#define KYMO_SCHED_COARSE_SHIFT 36
+
+static inline uint64_t kymo_sched_time_ns(uint64_t record)
+{
+    uint64_t number = record >> KYMO_SCHED_TASK_SHIFT;
+    return number >> 1 << (number & 1) * KYMO_SCHED_COARSE_SHIFT;
+}
 
 struct kymo_sched_task {
     pid_t tid;
