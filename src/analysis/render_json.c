@@ -1,21 +1,13 @@
 /* The summary as JSON: times in nanoseconds, sizes in bytes. */
 #include "analysis/render.h"
+#include "base/text.h"
 
 void kymo_json_finish(struct json_object *report, struct kymo_buffer *out)
 {
     int flags = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
-    const char *at = report ? json_object_to_json_string_ext(report, flags) : NULL;
-    out->failed |= !at;
-    /* json-c leaves DEL and U+0080 to U+009F as they are, and terminals obey some of them. */
-    while (at && *at) {
-        size_t plain = strcspn(at, "\x7f\xc2");
-        kymo_buffer_append(out, at, plain);
-        at += plain;
-        if (*at) {
-            at += *at != '\x7f';
-            kymo_buffer_printf(out, "\\u%04x", (uint8_t)*at++);
-        }
-    }
+    const char *json = report ? json_object_to_json_string_ext(report, flags) : NULL;
+    out->failed |= !json;
+    kymo_text_append_json(out, json ? json : "");
     kymo_buffer_append(out, "\n", 1);
     json_object_put(report);
 }

@@ -79,6 +79,22 @@ void kymo_text_append_printable(struct kymo_buffer *out, const void *bytes, size
     }
 }
 
+void kymo_text_append_json(struct kymo_buffer *out, const char *json)
+{
+    const uint8_t *at = (const uint8_t *)json, *end = at + strlen(json), *copied = at;
+    while (at < end) {
+        wchar_t character;
+        size_t length = decode(at, (size_t)(end - at), &character);
+        if (!length || (character >= 0x7f && is_control(character))) {
+            kymo_buffer_append(out, copied, (size_t)(at - copied));
+            kymo_buffer_printf(out, "\\u%04x", length ? (unsigned)character : 0xfffd);
+            copied = at + KYMO_MAX(length, 1);
+        }
+        at += KYMO_MAX(length, 1);
+    }
+    kymo_buffer_append(out, copied, (size_t)(end - copied));
+}
+
 void kymo_text_append_shell_word(struct kymo_buffer *out, const char *word)
 {
     bool plain = *word;

@@ -9,6 +9,9 @@ void kymo_text_append_utf8(struct kymo_buffer *out, const void *bytes, size_t si
 /* Appends `bytes` for a terminal: control characters and invalid bytes become \xNN. */
 void kymo_text_append_printable(struct kymo_buffer *out, const void *bytes, size_t size);
 
+/* Appends JSON for a terminal. json-c leaves the controls from DEL up unescaped; this does not. */
+void kymo_text_append_json(struct kymo_buffer *out, const char *json);
+
 /* Appends `word` so that a shell reads it back as one word, quoted only where it needs to be. */
 void kymo_text_append_shell_word(struct kymo_buffer *out, const char *word);
 
