@@ -8,7 +8,6 @@
 #include "analysis/why/why.h"
 #include "fuzz/support/fuzz.h"
 #include "trace/fields.h"
-#include "trace/reader/wire.h"
 
 static void check_json(const struct kymo_buffer *text)
 {
@@ -26,6 +25,7 @@ static void check_report(const struct kymo_sheet *sheet, struct json_object *rep
     kymo_json_finish(report, &json);
     CHECK(!sheet->text.failed && !json.failed);
     fuzz_check_printable(sheet->text.data, sheet->text.size);
+    fuzz_check_printable(json.data, json.size);
     check_json(&json);
 }
 

@@ -1,11 +1,15 @@
 #include "fuzz/support/fuzz.h"
 
+#include <limits.h>
 #include <malloc.h>
 #include <sys/mman.h>
 
+#include "base/clock.h"
 #include "base/file.h"
 #include "base/hash.h"
 #include "base/text.h"
+#include "image/kernel_namer.h"
+#include "recorder/catalog.h"
 
 int LLVMFuzzerInitialize(int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
@@ -16,6 +20,50 @@ int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void *, si
 /* What the thread may still allocate. libFuzzer has threads of its own. */
 static _Thread_local int64_t heap_left;
 static _Thread_local bool is_running;
+
+uint64_t fuzz_now_ns = FUZZ_START_NS;
+
+FUZZ_REPLACE(clock_gettime);
+FUZZ_REPLACE(open);
+FUZZ_REPLACE(openat);
+FUZZ_REPLACE(kymo_catalog_create);
+FUZZ_REPLACE(kymo_kernel_namer_open);
+
+int fake_clock_gettime(clockid_t clock, struct timespec *now)
+{
+    if (!is_running && clock != CLOCK_BOOTTIME)
+        return real_clock_gettime(clock, now);
+    fuzz_now_ns += KYMO_MICROSECOND;
+    *now =
+        (struct timespec){ (time_t)(fuzz_now_ns / KYMO_SECOND), (long)(fuzz_now_ns % KYMO_SECOND) };
+    return 0;
+}
+
+int fake_openat(int folder, const char *path, int flags, ...)
+{
+    char inside[2 * PATH_MAX];
+    if (is_running && *path == '/' && strncmp(path, "/proc/self/", strlen("/proc/self/")) != 0) {
+        snprintf(inside, sizeof(inside), "root%s", strstr(path, "..") ? "/none" : path);
+        return real_openat(AT_FDCWD, inside, flags, 0600);
+    }
+    return real_openat(folder, path, flags, 0600);
+}
+
+int fake_open(const char *path, int flags, ...)
+{
+    return fake_openat(AT_FDCWD, path, flags);
+}
+
+struct kymo_error *fake_kymo_catalog_create(KYMO_UNUSED const struct kymo_target *target,
+                                            struct kymo_catalog **out)
+{
+    return kymo_catalog_create_offline(out);
+}
+
+int fake_kymo_kernel_namer_open(void)
+{
+    return -1;
+}
 
 static void on_malloc(KYMO_UNUSED const volatile void *pointer, size_t size)
 {
@@ -59,6 +107,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     int unused = unused_descriptors();
     heap_left = (int64_t)fuzz_heap_limit(size);
+    fuzz_now_ns = FUZZ_START_NS;
     is_running = true;
     fuzz_one(kymo_cursor_over(data, size));
     is_running = false;
@@ -93,6 +142,14 @@ struct kymo_cursor fuzz_take(struct kymo_cursor *input)
     struct kymo_cursor taken = kymo_cursor_over(input->at, KYMO_MIN(size, kymo_cursor_left(input)));
     input->at = taken.end;
     return taken;
+}
+
+void fuzz_poke(void *memory, size_t size, uint64_t offset, struct kymo_cursor bytes)
+{
+    offset %= size;
+    if (bytes.at)
+        memcpy((uint8_t *)memory + offset, bytes.at,
+               KYMO_MIN(kymo_cursor_left(&bytes), size - offset));
 }
 
 char *fuzz_text(struct kymo_cursor bytes)

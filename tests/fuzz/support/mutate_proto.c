@@ -1,6 +1,5 @@
 /* Mutates protobuf with no schema: bytes that parse as a message are taken for one. */
 #include "fuzz/support/fuzz.h"
-#include "trace/reader/wire.h"
 
 #define GROWTH 64
 

@@ -1,0 +1,84 @@
+/* A perf.data, made as support/perf_records.h says, through `kymo import` and into a trace. */
+#include <stdarg.h>
+#include <sys/mman.h>
+
+#include "fuzz/support/perf_records.h"
+#include "fuzz/support/stage.h"
+#include "import/import.h"
+
+static struct fuzz_file in, out;
+static void *mapped;
+static bool is_complete;
+
+FUZZ_REPLACE(mmap);
+FUZZ_REPLACE(munmap);
+
+/* On the heap, a read just past the end of the file is caught. */
+void *fake_mmap(void *address, size_t size, int access, int flags, int fd, off_t offset)
+{
+    if (fd != in.fd || mapped)
+        return real_mmap(address, size, access, flags, fd, offset);
+    CHECK((mapped = malloc(size)) && pread(fd, mapped, size, offset) == (ssize_t)size);
+    return mapped;
+}
+
+int fake_munmap(void *address, size_t size)
+{
+    if (address != mapped)
+        return real_munmap(address, size);
+    free(KYMO_TAKE_PTR(mapped));
+    return 0;
+}
+
+static struct kymo_error *open_output(KYMO_UNUSED struct kymo_destination *destination, int *fd,
+                                      const char **name)
+{
+    *fd = out.fd;
+    *name = out.path;
+    return NULL;
+}
+
+static struct kymo_error *close_output(KYMO_UNUSED struct kymo_destination *destination,
+                                       bool complete)
+{
+    /* Even a damaged file leaves a valid trace. */
+    fuzz_check_trace(&out);
+    is_complete = complete;
+    return NULL;
+}
+
+static KYMO_PRINTF(1, 2) void say(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    CHECK(vsnprintf(NULL, 0, format, arguments) > 0);
+    va_end(arguments);
+}
+
+void fuzz_one(struct kymo_cursor input)
+{
+    KYMO_AUTO_BUFFER struct kymo_buffer bytes = { 0 };
+    fuzz_perf_append(&bytes, input);
+    in = fuzz_file_create(kymo_cursor_over(bytes.data, bytes.size));
+    out = fuzz_file_create((struct kymo_cursor){ 0 });
+    is_complete = false;
+    struct kymo_destination destination = { open_output, close_output };
+    struct kymo_import_options options = {
+        .fd = in.fd, .name = "perf.data", .destination = &destination, .say = say
+    };
+    bool is_refused = fuzz_refused(kymo_import_perf(&options));
+    CHECK(is_refused != is_complete);
+    fuzz_file_close(&in);
+    fuzz_file_close(&out);
+}
+
+/* A zstd frame may ask for a window of 128 MiB. */
+size_t fuzz_heap_limit(size_t input_size)
+{
+    return 160 * KYMO_MIB + 256 * input_size;
+}
+
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed)
+{
+    return fuzz_mutate_proto(data, size, max_size, seed);
+}
