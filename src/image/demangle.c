@@ -22,10 +22,10 @@ static void append(const char *text, size_t size, void *context)
 }
 
 static bool demangle_with(int (*demangler)(const char *, int, demangle_callbackref, void *),
-                          const char *symbol, struct kymo_buffer *out)
+                          int options, const char *symbol, struct kymo_buffer *out)
 {
     struct output output = { .buffer = out, .limit = out->size + MAX_NAME };
-    if (setjmp(output.full) || demangler(symbol, DMGL_NO_OPTS, append, &output))
+    if (setjmp(output.full) || demangler(symbol, options, append, &output))
         return true;
     out->size = output.limit - MAX_NAME;
     return false;
@@ -43,8 +43,9 @@ void kymo_demangle(const char *symbol, struct kymo_buffer *out)
 
     /* Rust's older symbols are valid C++ too, so Rust has the first try. */
     bool mangled = strncmp(bare, "_Z", 2) == 0 || strncmp(bare, "_R", 2) == 0;
-    if (!mangled || !(demangle_with(rust_demangle_callback, bare, out) ||
-                      demangle_with(cplus_demangle_v3_callback, bare, out)))
+    /* libiberty's limit refuses C++ past 1,024 bytes; MAX_SYMBOL bounds the stack instead. */
+    if (!mangled || !(demangle_with(rust_demangle_callback, DMGL_NO_OPTS, bare, out) ||
+                      demangle_with(cplus_demangle_v3_callback, DMGL_NO_RECURSE_LIMIT, bare, out)))
         kymo_buffer_append(out, bare, length);
     kymo_buffer_append(out, suffix, strlen(suffix));
 }

@@ -13,7 +13,7 @@
 #include "image/binary.h"
 
 /* The most that is read of any one table: a sparse file costs its author nothing. */
-#define KYMO_ELF_MAX_TABLE (256 * KYMO_MIB)
+#define KYMO_ELF_MAX_TABLE (512 * KYMO_MIB)
 
 #define KYMO_AUTO_ELF KYMO_AUTO(kymo_elf_close)
 

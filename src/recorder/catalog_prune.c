@@ -2,10 +2,12 @@
 #include "recorder/catalog_entries.h"
 
 #include <signal.h>
+#include <sys/sysinfo.h>
 
-/* What the exited tasks of one user, and of all, may take. */
+/* What the exited tasks of one user may take; more CPUs end more of them. */
 #define USER_SHARE (4 * KYMO_MIB)
-#define ALL_SHARES (16 * KYMO_MIB)
+#define USER_SHARE_PER_CPU (256 * KYMO_KIB)
+#define ALL_SHARES 4 /* how many such shares there are for all users */
 /* With more exited threads than this, those that a streaming output has written go at once. */
 #define CHURN_THREADS 512
 /* A horizon this near means that outputs stream, and that no later one will need the past. */
@@ -69,8 +71,12 @@ static void charge(struct pruning *pruning, const struct task *task)
 /* Moves up the horizon of each user who is over the share, supposing a steady rate of exits. */
 static void enforce_shares(struct pruning *pruning)
 {
+    static size_t cpus;
+    if (!cpus)
+        cpus = (size_t)get_nprocs_conf();
+    size_t one = KYMO_MAX(USER_SHARE, cpus * USER_SHARE_PER_CPU);
     KYMO_ARRAY_FOREACH(share, &pruning->shares) {
-        size_t limit = KYMO_MIN(USER_SHARE, ALL_SHARES / pruning->shares.count);
+        size_t limit = KYMO_MIN(one, ALL_SHARES * one / pruning->shares.count);
         if (share->bytes <= limit)
             continue;
         double kept = (double)limit / (double)share->bytes;

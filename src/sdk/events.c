@@ -4,16 +4,17 @@
 
 enum {
     /* Longer text is cut, and ends with a mark. Together these keep within a payload's limit. */
-    NAME_SIZE_MAX = 255,
+    CATEGORY_SIZE_MAX = 127,
+    NAME_SIZE_MAX = 1024,
     ARG_NAME_SIZE_MAX = 63,
-    VALUES_SIZE_MAX = 6144,
+    VALUES_SIZE_MAX = 5632,
     STRING_SIZE_MAX = 4096,
     STRING_SIZE_MIN = 16,
 };
 
 static const char cut_mark[3] = { '\xe2', '\x80', '\xa6' }; /* an ellipsis */
 
-_Static_assert(2 * (2 + NAME_SIZE_MAX) + 1 + VALUES_SIZE_MAX +
+_Static_assert(2 + CATEGORY_SIZE_MAX + 2 + NAME_SIZE_MAX + 1 + VALUES_SIZE_MAX +
                        KYMO_ARGS_MAX * (3 + ARG_NAME_SIZE_MAX + 2 + STRING_SIZE_MIN) <=
                    KYMO_PAYLOAD_WORDS_MAX * 8,
                "the largest event fits a record");
@@ -36,8 +37,8 @@ struct event {
 /* Returns the room that the text takes. */
 static size_t measure_text(const char *bytes, size_t size, size_t limit, struct text *text)
 {
+    size = bytes ? strnlen(bytes, size <= limit ? size : limit + 1) : 0;
     bytes = bytes ? bytes : "";
-    size = strnlen(bytes, size <= limit ? size : limit + 1);
     bool is_cut = size > limit;
     if (is_cut) {
         size = limit - sizeof(cut_mark);
@@ -61,7 +62,7 @@ static uint8_t *put_text(uint8_t *at, const struct text *text)
 
 static size_t measure_description(struct event *event)
 {
-    size_t size = measure_text(event->category, SIZE_MAX, NAME_SIZE_MAX, &event->labels[0]) +
+    size_t size = measure_text(event->category, SIZE_MAX, CATEGORY_SIZE_MAX, &event->labels[0]) +
                   measure_text(event->name, SIZE_MAX, NAME_SIZE_MAX, &event->labels[1]) + 1;
     for (size_t i = 0; i < event->count; i++)
         size += 1 + measure_text(event->args[i].name, SIZE_MAX, ARG_NAME_SIZE_MAX,

@@ -58,6 +58,8 @@ static _Atomic uint64_t burst;
 /* Above every page that has been used. Racing threads may leave it a little low. */
 static _Atomic uint32_t pages_used;
 static _Atomic uint32_t last_writer_id;
+/* Writers that have a chunk. */
+static atomic_int holders;
 static _Atomic int64_t boottime_offset_ns;
 static pthread_key_t exit_key;
 static atomic_bool has_exit_key;
@@ -128,11 +130,19 @@ static void release_chunk(struct writer *writer, bool is_last)
     if (!writer->chunk.bytes)
         return;
     kymo_chunk_header(&writer->chunk)->is_last = is_last;
+    if (is_last)
+        atomic_fetch_sub_explicit(&holders, 1, memory_order_relaxed);
     /* Contention means that other threads are making progress, which cannot go on for long. */
     for (int attempt = 0; attempt < 64; attempt++)
         if (kymo_chunk_end_write(&kymo_sdk.pages, &writer->chunk) != KYMO_MOVE_CONTENDED)
             break;
     writer->chunk.bytes = NULL;
+}
+
+static uint32_t usable_pages(void)
+{
+    int pages = KYMO_SHM_BACKLOG_PAGES + atomic_load_explicit(&holders, memory_order_relaxed) / 14;
+    return pages < KYMO_SHM_PAGES ? (uint32_t)pages : KYMO_SHM_PAGES;
 }
 
 /* Keeps the old chunk unless there is a new one, as its header is where drops are told. */
@@ -142,10 +152,11 @@ static bool next_chunk(struct kymo_cursor_ *cursor, struct writer *writer, uint3
     bool needs_page = words > SMALL_CHUNK_WORDS;
     bool is_busy = ticks - writer->chunk_ticks < (uint64_t)cursor->used * BUSY_TICKS_PER_WORD;
     /* Threads that were busy once keep their pages, so half is left for small chunks. */
-    uint32_t page_limit = needs_page ? KYMO_SHM_PAGES : is_busy ? KYMO_SHM_PAGES / 2 : 0;
+    uint32_t pages = usable_pages();
+    uint32_t page_limit = needs_page ? pages : is_busy ? KYMO_SHM_BACKLOG_PAGES / 2 : 0;
     struct kymo_chunk chunk;
     if (!find_chunk(KYMO_LAYOUT_1, page_limit, &chunk) &&
-        (needs_page || !find_chunk(KYMO_LAYOUT_14, KYMO_SHM_PAGES, &chunk)))
+        (needs_page || !find_chunk(KYMO_LAYOUT_14, pages, &chunk)))
         return false;
 
     struct kymo_chunk_header *header = kymo_chunk_header(&chunk);
@@ -158,6 +169,8 @@ static bool next_chunk(struct kymo_cursor_ *cursor, struct writer *writer, uint3
     atomic_store_explicit(&header->recording, (uint32_t)writer->key, memory_order_release);
     mark_touched(chunk.page);
 
+    if (!writer->chunk.bytes)
+        atomic_fetch_add_explicit(&holders, 1, memory_order_relaxed);
     release_chunk(writer, false);
     writer->chunk = chunk;
     writer->chunk_ticks = ticks;
@@ -392,4 +405,5 @@ void kymo_writers_reset(void)
     atomic_store(&searches[0], 0);
     atomic_store(&searches[1], 0);
     atomic_store(&pages_used, 0);
+    atomic_store(&holders, 0);
 }

@@ -28,7 +28,9 @@ enum {
     KYMO_SITES_OFFSET = 4096,
     KYMO_PAGES_OFFSET = 4 << 20,
     KYMO_SHM_PAGE_SIZE = 32 << 10,
-    KYMO_SHM_PAGES = 1024,
+    /* Events may fill this many pages. The rest come into use as threads need a chunk each. */
+    KYMO_SHM_BACKLOG_PAGES = 1024,
+    KYMO_SHM_PAGES = 3072,
     KYMO_SHM_SIZE = KYMO_PAGES_OFFSET + KYMO_SHM_PAGES * KYMO_SHM_PAGE_SIZE,
     KYMO_CATEGORIES_SIZE = 1024,
     KYMO_INVITATION_SIZE = 64 + KYMO_CATEGORIES_SIZE, /* for the value of that variable */

@@ -7,7 +7,7 @@
 #include "base/map.h"
 #include "sources/procfs/samples.h"
 
-#define KYMO_CGROUP_LIMIT 256
+#define KYMO_CGROUP_LIMIT 2048
 
 struct kymo_cgroup_stats {
     bool throttling; /* a cgroup was throttled lately, so finer polls are worth their cost */

@@ -45,7 +45,7 @@ static void describe(struct kymo_span_encoder *encoder, uint64_t uuid, struct ky
                      bool is_counter)
 {
     struct kymo_writer *writer = encoder->encoding->writer;
-    char name[256];
+    char name[1025]; /* the longest that libkymo writes */
     *(char *)mempcpy(name, text.bytes, KYMO_MIN(text.size, sizeof(name) - 1)) = '\0';
     if (is_counter)
         kymo_track_describe_counter(writer, uuid, encoder->block->process->track_uuid, name,

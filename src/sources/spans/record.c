@@ -5,7 +5,7 @@
 #include "base/map.h"
 
 /* libkymo writes nothing longer. */
-#define DESCRIPTION_SIZE_MAX ((size_t)2048)
+#define DESCRIPTION_SIZE_MAX ((size_t)4096)
 
 struct site {
     size_t size;
