@@ -5,6 +5,9 @@
 
 #include "base/units.h"
 
+/* Too large to fit in a hole that is lower in the heap. */
+#define FENCE_BYTES (128 * KYMO_KIB)
+
 void kymo_heap_tune(void)
 {
     /* Blocks are made on one thread and freed on another, so separate arenas would each grow. */
@@ -13,12 +16,13 @@ void kymo_heap_tune(void)
     mallopt(M_TRIM_THRESHOLD, 32 * KYMO_MIB);
 }
 
-void kymo_heap_reserve(size_t bytes)
+struct kymo_error *kymo_heap_reserve(size_t bytes)
 {
     mallopt(M_TRIM_THRESHOLD, -1);
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
     void **pieces = NULL; /* each starts with a link to the one before */
-    for (size_t taken = 0; taken < bytes; taken += KYMO_MIB) {
+    size_t taken = 0;
+    for (; taken < bytes; taken += KYMO_MIB) {
         void **piece = malloc(KYMO_MIB);
         if (!piece)
             break;
@@ -27,10 +31,22 @@ void kymo_heap_reserve(size_t bytes)
         *piece = pieces;
         pieces = piece;
     }
+    /* Never freed: glibc shrinks the heap only from its end, so this keeps all that is below. */
+    static void *volatile fence;
+    fence = malloc(FENCE_BYTES);
     mlockall(MCL_CURRENT);
     while (pieces) {
         void **piece = pieces;
         pieces = *piece;
         free(piece);
     }
+    /* A backlog's buffers come and go. Kept for reuse, they would leave the size of the worst. */
+    mallopt(M_MMAP_THRESHOLD, 256 * KYMO_KIB);
+    mallopt(M_TRIM_THRESHOLD, 256 * KYMO_KIB);
+    if (taken >= bytes && fence)
+        return NULL;
+    return kymo_error_format(KYMO_ERROR_NO_MEMORY,
+                             "out of memory for a history and its recorder, which need %s; lower "
+                             "--memory or raise ulimit -v",
+                             kymo_size_format(bytes).text);
 }

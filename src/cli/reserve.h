@@ -1,7 +1,7 @@
 /* Sets the allocator up for a recorder. Call each before any thread starts. */
 #pragma once
 
-#include <stddef.h>
+#include "base/error.h"
 
 /* Keeps freed blocks' memory for the next ones, which spares a page fault for every 4 KiB. */
 void kymo_heap_tune(void);
@@ -9,5 +9,6 @@ void kymo_heap_tune(void);
 /*
  * Takes `bytes` from the system now and never returns them, so that keeping a history needs no
  * new memory while the machine is short of it. Where allowed, it and the code stay out of swap.
+ * Whatever a burst takes beyond that goes back to the system afterwards.
  */
-void kymo_heap_reserve(size_t bytes);
+struct kymo_error *kymo_heap_reserve(size_t bytes);

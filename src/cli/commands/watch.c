@@ -164,8 +164,9 @@ static struct kymo_error *watch_target(struct watch *watch, int *status)
 {
     struct kymo_session *session = &watch->session;
     kymo_launch_shield_from_oom();
-    kymo_heap_reserve(memory + WORKING_MEMORY);
-    struct kymo_error *err = kymo_session_open(session);
+    struct kymo_error *err = kymo_heap_reserve(memory + WORKING_MEMORY);
+    if (!err)
+        err = kymo_session_open(session);
     if (err)
         return err;
 
