@@ -94,6 +94,8 @@ bool kymo_collect_note(struct kymo_collector *collector, const struct kymo_trace
         return collect_source(collector, event->arguments, strcmp(name, "source") == 0);
     if (strcmp(name, "trigger") == 0 || strcmp(name, "perfetto trigger") == 0)
         return collect_trigger(summary, event);
+    if (strcmp(name, "shortage") == 0)
+        summary->recording.shortage = kymo_arguments_text(&summary->trace, event->arguments, "of");
     uint64_t age_s = (uint64_t)kymo_arguments_number(&summary->trace, event->arguments, "age_s");
     summary->trend_ns = KYMO_MAX(summary->trend_ns, age_s * KYMO_SECOND);
     if (strcmp(name, "cgroup") != 0 || !process)
@@ -134,6 +136,11 @@ void kymo_summary_notices(const struct kymo_summary *summary, struct kymo_buffer
                            kymo_count_format(trace->file_size).text);
     else if (summary->recording.version && !summary->recording.is_complete)
         kymo_buffer_printf(out, "The recording was cut short: its last moments may be missing.\n");
+    if (summary->recording.shortage) {
+        const char *what = kymo_trace_text(trace, summary->recording.shortage);
+        kymo_buffer_printf(out, "The recorder ran out of %.*s: events or names may be missing.\n",
+                           (int)strcspn(what, "\n"), what);
+    }
     if (!describe_sources(summary, out) && trace->gaps)
         kymo_buffer_printf(out, "Events were lost in %s place(s), so figures may be too low.\n",
                            kymo_count_format(trace->gaps).text);

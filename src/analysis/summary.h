@@ -47,7 +47,8 @@ struct kymo_recording {
     uint64_t time_ns;
     KYMO_ARRAY(struct kymo_label) labels;
     KYMO_ARRAY(struct kymo_source_totals) sources;
-    bool is_complete; /* its closing events are there */
+    kymo_string_id shortage; /* what the recorder ran out of */
+    bool is_complete;        /* its closing events are there */
 };
 
 struct kymo_trigger_row {

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/shortage.h"
+
 static struct kymo_error no_memory = { KYMO_ERROR_NO_MEMORY, ENOMEM, "out of memory" };
 
 KYMO_PRINTF(4, 0)
@@ -55,6 +57,9 @@ struct kymo_error *kymo_error_format(enum kymo_error_code code, const char *form
 
 struct kymo_error *kymo_error_from_errno(int errnum, const char *format, ...)
 {
+    /* Many such errors are dropped, as a file of /proc may be gone at any time. */
+    if (errnum != ENOMEM)
+        kymo_shortage_note(errnum);
     va_list args;
     va_start(args, format);
     struct kymo_error *err = create(code_of(errnum), errnum, strerror(errnum), format, args);

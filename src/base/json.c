@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "base/shortage.h"
 #include "base/text.h"
 
 struct json_object *kymo_json_string(const char *text)
@@ -11,16 +12,23 @@ struct json_object *kymo_json_string(const char *text)
     return json_object_new_string(kymo_buffer_text(&valid));
 }
 
+/* A NULL value is JSON's null, unless it is what a failed allocation left. */
+static void check(struct json_object *value, bool was_added)
+{
+    if (!was_added)
+        json_object_put(value);
+    if (!was_added || (!value && errno == ENOMEM))
+        kymo_shortage_note(ENOMEM);
+}
+
 void kymo_json_append(struct json_object *array, struct json_object *value)
 {
-    if (!array || json_object_array_add(array, value) != 0)
-        json_object_put(value);
+    check(value, array && json_object_array_add(array, value) == 0);
 }
 
 void kymo_json_set(struct json_object *object, const char *key, struct json_object *value)
 {
-    if (!object || json_object_object_add(object, key, value) != 0)
-        json_object_put(value);
+    check(value, object && json_object_object_add(object, key, value) == 0);
 }
 
 void kymo_json_set_text(struct json_object *object, const char *key, const char *text)
@@ -38,6 +46,14 @@ void kymo_json_set_fraction(struct json_object *object, const char *key, double 
     char text[64];
     snprintf(text, sizeof(text), "%.3f", number);
     kymo_json_set(object, key, json_object_new_double_s(number, text));
+}
+
+const char *kymo_json_print(struct json_object *object, int flags)
+{
+    /* json-c leaves out what it has no memory for, and says nothing. */
+    errno = 0;
+    const char *text = object ? json_object_to_json_string_ext(object, flags) : NULL;
+    return errno == ENOMEM ? NULL : text;
 }
 
 const char *kymo_json_text(struct json_object *object, const char *key)

@@ -27,6 +27,9 @@ void kymo_json_set_uint(struct json_object *object, const char *key, uint64_t nu
 /* Written with three decimals. */
 void kymo_json_set_fraction(struct json_object *object, const char *key, double number);
 
+/* The text, which the object owns; NULL when out of memory. `flags` are JSON_C_TO_STRING_*. */
+const char *kymo_json_print(struct json_object *object, int flags);
+
 /* A member; "" or 0 when it is missing. */
 const char *kymo_json_text(struct json_object *object, const char *key);
 uint64_t kymo_json_uint(struct json_object *object, const char *key);

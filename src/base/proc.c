@@ -9,6 +9,7 @@
 #include "base/array.h"
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/shortage.h"
 #include "base/units.h"
 
 /* The kernel gives its first pid namespace this inode number. */
@@ -79,7 +80,7 @@ int kymo_proc_open(pid_t pid, pid_t tid, const char *name)
         snprintf(path, sizeof(path), "/proc/%d/task/%d/%s", pid, tid, name);
     else
         snprintf(path, sizeof(path), "/proc/%d/%s", pid, name);
-    return open(path, O_RDONLY | O_CLOEXEC);
+    return kymo_shortage_check_fd(open(path, O_RDONLY | O_CLOEXEC));
 }
 
 size_t kymo_proc_read(pid_t pid, pid_t tid, const char *name, char *text, size_t capacity)
@@ -186,7 +187,7 @@ bool kymo_proc_list(pid_t pid, struct kymo_pids *out)
     if (pid)
         dir = kymo_proc_open(pid, 0, "task");
     else if (kymo_namespaces()->own_proc)
-        dir = open("/proc", O_RDONLY | O_CLOEXEC);
+        dir = kymo_shortage_check_fd(open("/proc", O_RDONLY | O_CLOEXEC));
 
     _Alignas(struct dirent64) char entries[16384];
     ssize_t size = -1;

@@ -3,7 +3,7 @@ file(GLOB lists RELATIVE ${PROJECT_SOURCE_DIR}/src CONFIGURE_DEPENDS
      ${PROJECT_SOURCE_DIR}/src/*/CMakeLists.txt ${PROJECT_SOURCE_DIR}/src/sources/*/CMakeLists.txt)
 list(TRANSFORM lists REPLACE "/CMakeLists.txt$" "" OUTPUT_VARIABLE folders)
 list(REMOVE_ITEM folders cli sdk)
-kymo_folder(USES ${folders} EXCLUDE "/main\\.c$")
+kymo_folder(USES ${folders} EXCLUDE "/(main|allocations)\\.c$")
 
 # Writes FOLDER.list, with an ENTRY(NAME) for each FOLDER/NAME.c.
 function(kymo_list_files folder)
@@ -16,9 +16,12 @@ kymo_list_files(commands)
 kymo_list_files(sources)
 target_include_directories(kymo_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
-add_executable(kymo_command main.c)
+add_executable(kymo_command main.c allocations.c)
 set_target_properties(kymo_command PROPERTIES OUTPUT_NAME kymo)
 target_link_libraries(kymo_command PRIVATE kymo_cli)
 # Binding at load leaves the table of library calls read-only, in a program that root runs.
 target_link_options(kymo_command PRIVATE LINKER:-z,relro,-z,now)
+file(STRINGS allocations.c wrapped REGEX "^WRAP")
+list(TRANSFORM wrapped REPLACE "^WRAP\\(([a-z_]+),.*" "LINKER:--wrap=\\1")
+target_link_options(kymo_command PRIVATE ${wrapped})
 install(TARGETS kymo_command COMPONENT recorder)

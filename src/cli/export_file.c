@@ -1,12 +1,14 @@
 #include "cli/export_file.h"
 
 #include <inttypes.h>
+#include <limits.h>
 #include <regex.h>
 #include <signal.h>
 #include <sys/stat.h>
 
 #include "analysis/view/html.h"
 #include "base/file.h"
+#include "base/shortage.h"
 #include "cli/command.h"
 #include "cli/target_options.h"
 
@@ -105,6 +107,27 @@ static struct kymo_error *narrow(const struct kymo_export_file *file, const stru
     return NULL;
 }
 
+static struct kymo_error *refuse_planted(const struct kymo_export_file *file, int found,
+                                         const struct kymo_export_kind *kind)
+{
+    struct kymo_user user;
+    struct kymo_error *err = kymo_user_resolve(&user);
+    err = err ?: kymo_user_check_output(&user, found, file->name);
+
+    /* SQLite reads, and writes to, whatever has these names beside a database. */
+    static const char *const companions[] = { "-journal", "-wal", "-shm" };
+    char path[PATH_MAX + sizeof("-journal")];
+    if (err || !kind->is_added_to || !realpath(file->name, path))
+        return err;
+    char *end = path + strlen(path);
+    for (size_t i = 0; !err && i < KYMO_COUNT(companions); i++) {
+        stpcpy(end, companions[i]);
+        KYMO_AUTO_CLOSE int fd = open(path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+        err = fd < 0 ? NULL : kymo_user_check_output(&user, fd, path);
+    }
+    return err;
+}
+
 static struct kymo_error *open_existing(struct kymo_export_file *file, int found,
                                         const struct kymo_export_kind *kind,
                                         const char *const *traces)
@@ -122,6 +145,10 @@ static struct kymo_error *open_existing(struct kymo_export_file *file, int found
         file->fd = dup(STDOUT_FILENO);
         return file->fd < 0 ? kymo_error_from_errno(errno, "cannot write %s", file->name) : NULL;
     }
+
+    /* Anything else is replaced by a new file, which its old owner cannot reach. */
+    if ((!is_regular || kind->is_added_to) && (err = refuse_planted(file, found, kind)))
+        return err;
 
     char same_file[32];
     snprintf(same_file, sizeof(same_file), "/proc/self/fd/%d", found);
@@ -171,8 +198,8 @@ struct kymo_error *kymo_export_file_commit(struct kymo_export_file *file)
 {
     if (close(kymo_take_fd(&file->fd)) != 0)
         return kymo_error_from_errno(errno, "cannot write %s", file->name);
-    if (!file->temporary)
-        return NULL;
+    if (!file->temporary || kymo_shortage_count())
+        return kymo_shortage_error();
     struct stat status;
     if (!file->replaces && fstatat(file->dir, file->base, &status, AT_SYMLINK_NOFOLLOW) == 0)
         return kymo_error_from_errno(EEXIST, "cannot create %s", file->name);

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <string.h>
 
+#include "base/shortage.h"
 #include "base/text.h"
 #include "cli/complete.h"
 #include "cli/help.h"
@@ -73,6 +74,8 @@ int main(int argc, char **argv)
     struct kymo_error *err = run(argc, argv, &status);
     if (!err && (fflush(stdout) != 0 || ferror(stdout)))
         err = kymo_error_from_errno(errno, "cannot write to standard output");
+    if (!err && kymo_shortage_count())
+        fprintf(stderr, "kymo: " KYMO_SHORTAGE_FORMAT "\n", kymo_shortage_since(0));
     if (!err)
         return status;
     kymo_say("%s", err->message);

@@ -29,7 +29,7 @@ static bool holds_trace(int fd, uint64_t size)
 }
 
 /* Opens what `name` already is, without changing it. */
-static struct kymo_error *open_existing(const char *name, int *out)
+static struct kymo_error *open_existing(const char *name, const struct kymo_user *user, int *out)
 {
     KYMO_AUTO_CLOSE int found = -1;
     struct kymo_error *err = kymo_file_find(name, &found);
@@ -38,6 +38,9 @@ static struct kymo_error *open_existing(const char *name, int *out)
     struct stat target;
     if (fstat(found, &target) < 0)
         return kymo_error_from_errno(errno, "cannot write %s", name);
+    err = kymo_user_check_output(user, found, name);
+    if (err)
+        return err;
 
     char same_file[32];
     snprintf(same_file, sizeof(same_file), "/proc/self/fd/%d", found);
@@ -129,7 +132,7 @@ static struct kymo_error *open_next(struct kymo_trace_file *file)
         if (errno != EEXIST)
             return kymo_error_from_errno(errno, "cannot create %s", file->name);
         if (file->named)
-            return open_existing(file->name, &file->fd);
+            return open_existing(file->name, file->user, &file->fd);
     }
 }
 
@@ -173,7 +176,7 @@ struct kymo_error *kymo_trace_file_init(struct kymo_trace_file *file, const char
                                         bool in_parts, const struct kymo_user *user)
 {
     *file = (struct kymo_trace_file){
-        .destination = { open_part, close_part },
+        .destination = { .open = open_part, .close = close_part },
         .path = path ? path : "trace" EXTENSION,
         .user = user,
         .copy = 1,

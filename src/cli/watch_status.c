@@ -1,6 +1,9 @@
 #include "cli/watch_status.h"
 
+#include <stdio.h>
+
 #include "base/file.h"
+#include "base/shortage.h"
 
 static struct json_object *describe_sources(const struct kymo_session *session,
                                             const struct kymo_flight_status *flight)
@@ -44,6 +47,11 @@ static struct json_object *describe_notes(const struct kymo_intern *notes)
     struct json_object *array = json_object_new_array();
     for (uint32_t id = 1; id <= notes->starts.count; id++)
         kymo_json_append(array, kymo_json_string(kymo_intern_get(notes, id, NULL)));
+    if (kymo_shortage_count()) {
+        char text[128];
+        snprintf(text, sizeof(text), KYMO_SHORTAGE_FORMAT, kymo_shortage_since(0));
+        kymo_json_append(array, kymo_json_string(text));
+    }
     return array;
 }
 

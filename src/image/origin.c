@@ -8,10 +8,11 @@
 
 #include "base/file.h"
 #include "base/proc.h"
+#include "base/shortage.h"
 #include "base/units.h"
 
 #define NO_GROUP ((gid_t)65534)
-#define MAX_GROUPS 256
+#define MAX_GROUPS 1024
 
 /* Compared as bytes, so it has no padding. */
 struct view {
@@ -106,7 +107,8 @@ struct kymo_origin *kymo_origin_of_process(struct kymo_origins *origins, pid_t p
                                            pid_t *inner_pid)
 {
     KYMO_AUTO_CLOSE int process = kymo_proc_open(pid, 0, ".");
-    KYMO_AUTO_CLOSE int root = process < 0 ? -1 : openat(process, "root", O_PATH | O_CLOEXEC);
+    KYMO_AUTO_CLOSE int root =
+        process < 0 ? -1 : kymo_shortage_check_fd(openat(process, "root", O_PATH | O_CLOEXEC));
 
     struct view view = { 0 };
     struct statx theirs, ours;
@@ -164,7 +166,7 @@ uid_t kymo_origin_user(const struct kymo_origin *origin)
 /* Consumes an O_PATH descriptor, whose opening had no effect on the file. */
 static int reopen_regular(int handle, uint64_t inode)
 {
-    KYMO_AUTO_CLOSE int owned = handle;
+    KYMO_AUTO_CLOSE int owned = kymo_shortage_check_fd(handle);
     struct stat info;
     if (owned < 0 || fstat(owned, &info) < 0 || !S_ISREG(info.st_mode) ||
         (inode && info.st_ino != inode))
@@ -173,7 +175,7 @@ static int reopen_regular(int handle, uint64_t inode)
     char path[32];
     (void)snprintf(path, sizeof(path), "/proc/self/fd/%d", owned);
     /* O_NONBLOCK: do not wait for someone's lease to be broken. */
-    return open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    return kymo_shortage_check_fd(open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC));
 }
 
 int kymo_open_regular(const char *path, uint64_t inode)

@@ -150,6 +150,19 @@ static struct kymo_dump_folder *folder_of(struct kymo_destination *destination)
     return KYMO_CONTAINER_OF(destination, struct kymo_dump_folder, destination);
 }
 
+/* Spares each trigger's newest dump, since the new one may not fit whatever is removed. */
+static bool make_room(void *destination)
+{
+    const struct kymo_dump_folder *folder = folder_of(destination);
+    int errnum = errno;
+    KYMO_AUTO(dumps_deinit) struct dumps dumps = { 0 };
+    bool is_full = errnum == ENOSPC || errnum == EDQUOT;
+    struct dump *dump = is_full && list_dumps(folder, &dumps) ? next_to_remove(&dumps, "") : NULL;
+    bool removed = dump && !dump->newest && unlinkat(folder->dir, dump->name, 0) == 0;
+    errno = errnum;
+    return removed;
+}
+
 static void hold_spare(struct kymo_dump_folder *folder)
 {
     kymo_close_fd(&folder->fd);
@@ -232,6 +245,15 @@ static struct kymo_error *follow_path(const struct kymo_dump_folder *folder)
     return err;
 }
 
+static bool start_file(struct kymo_dump_folder *folder)
+{
+    unlinkat(folder->dir, PARTIAL, 0);
+    kymo_close_fd(&folder->fd);
+    folder->fd =
+        openat(folder->dir, PARTIAL, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
+    return folder->fd >= 0 && kymo_fd_write_all(folder->fd, stamp, sizeof(stamp) - 1);
+}
+
 static struct kymo_error *open_dump(struct kymo_destination *destination, int *fd,
                                     const char **name)
 {
@@ -239,11 +261,9 @@ static struct kymo_error *open_dump(struct kymo_destination *destination, int *f
     struct kymo_error *err = follow_path(folder);
     if (err)
         return err;
-    unlinkat(folder->dir, PARTIAL, 0);
-    kymo_close_fd(&folder->fd);
-    folder->fd =
-        openat(folder->dir, PARTIAL, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
-    if (folder->fd < 0 || !kymo_fd_write_all(folder->fd, stamp, sizeof(stamp) - 1)) {
+    while (!start_file(folder)) {
+        if (make_room(destination))
+            continue;
         err = kymo_error_from_errno(errno, "cannot write a dump in %s", folder->path);
         return kymo_error_first(err, close_dump(destination, false));
     }
@@ -257,7 +277,7 @@ struct kymo_error *kymo_dump_folder_init(struct kymo_dump_folder *folder, const 
                                          uint64_t limit_bytes, const struct kymo_user *owner)
 {
     *folder = (struct kymo_dump_folder){
-        .destination = { open_dump, close_dump },
+        .destination = { open_dump, close_dump, make_room },
         .owner = owner,
         .limit_bytes = limit_bytes,
         .dir = -1,

@@ -1,6 +1,6 @@
 /*
  * The folder that a flight recorder saves dumps in. A dump appears under its name only when it
- * is whole and synced, and the oldest make way once the folder passes its limit.
+ * is whole and synced, and the oldest make way once the folder passes its limit or fills its disk.
  *
  * Threads: the destination is used by one stream at a time. Set the name before that stream ends.
  */

@@ -18,6 +18,8 @@ struct kymo_destination {
     struct kymo_error *(*open)(struct kymo_destination *destination, int *fd, const char **name);
     /* `complete` is false after a failed write. */
     struct kymo_error *(*close)(struct kymo_destination *destination, bool complete);
+    /* Optional, and given the destination: see kymo_writer.make_room. */
+    bool (*make_room)(void *destination);
 };
 
 struct kymo_stream_options {

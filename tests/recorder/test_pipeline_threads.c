@@ -112,7 +112,7 @@ TEST(a_stalled_loop_or_disk_does_not_stop_draining_and_loss_adds_up)
     kymo_recorder_add(recorder, &rig.source);
 
     struct kymo_preamble preamble = { .target = &target, .sources = { &type } };
-    struct kymo_destination destination = { open_pipe, close_pipe };
+    struct kymo_destination destination = { .open = open_pipe, .close = close_pipe };
     struct kymo_bell done;
     assert_ok(kymo_bell_init(&done, rig.loop, ignore, NULL));
     struct kymo_stream_options options = {

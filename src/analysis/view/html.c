@@ -159,7 +159,7 @@ static void put_data(struct kymo_buffer *out, const struct kymo_summary *summary
     KYMO_AUTO_JSON struct json_object *report = kymo_summary_json(summary, TABLE_ROWS);
     /* A page is passed on, and the folder is no business of its readers. */
     kymo_json_set_text(json_object_object_get(report, "trace"), "path", basename(summary->path));
-    const char *text = report ? json_object_to_json_string_ext(report, 0) : NULL;
+    const char *text = kymo_json_print(report, 0);
     out->failed |= !text;
     kymo_buffer_printf(out, "{\"report\":%s,\"span_histograms\":[", text ? text : "");
     KYMO_ARRAY_FOREACH_FIRST(span, &summary->spans, TABLE_ROWS) {

@@ -4,6 +4,7 @@
 
 #include "analysis/compare.h"
 #include "analysis/why/why.h"
+#include "base/shortage.h"
 #include "cli/command.h"
 #include "cli/export_file.h"
 #include "cli/query_options.h"
@@ -140,6 +141,8 @@ static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
         err = kymo_cli_query_init(&query, path);
     if (!err)
         err = report(&query.query, span, &sheet);
+    if (!err)
+        err = kymo_shortage_error();
     if (err)
         return err;
     fputs(kymo_buffer_text(&sheet.text), stdout);

@@ -70,7 +70,10 @@ static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
 
     KYMO_ARRAY_FOREACH(watcher, &watchers) {
         if (as_json) {
-            puts(json_object_to_json_string_ext(watcher->status, JSON_C_TO_STRING_NOSLASHESCAPE));
+            const char *text = kymo_json_print(watcher->status, JSON_C_TO_STRING_NOSLASHESCAPE);
+            if (!text)
+                return kymo_error_no_memory();
+            puts(text);
             continue;
         }
         if (watcher != watchers.items)

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "base/shortage.h"
+
 /* Stands for a begin that was dropped. No program writes a hidden begin with a site. */
 static const uint64_t lost_begin = 1 << 3 | KYMO_HIDDEN_BEGIN_;
 
@@ -396,7 +398,11 @@ void kymo_scan_block(struct kymo_reducer *reducer, struct kymo_span_block *block
         scan.slow_ticks = (uint64_t)(((unsigned __int128)reducer->slow_ns << 31) / (slope + 1));
     }
     uint64_t *at = block->words;
-    for (size_t i = 0; i < block->run_count; at += block->runs[i++].words)
-        if (!scan_run(&scan, &block->runs[i], at))
-            producer->is_damaged = true;
+    uint64_t shortages = kymo_shortage_count();
+    for (size_t i = 0; i < block->run_count; at += block->runs[i++].words) {
+        if (scan_run(&scan, &block->runs[i], at))
+            continue;
+        producer->was_starved |= kymo_shortage_count() != shortages;
+        producer->is_damaged = true;
+    }
 }
