@@ -5,7 +5,7 @@
 void kymo_json_finish(struct json_object *report, struct kymo_buffer *out)
 {
     int flags = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
-    const char *json = report ? json_object_to_json_string_ext(report, flags) : NULL;
+    const char *json = kymo_json_print(report, flags);
     out->failed |= !json;
     kymo_text_append_json(out, json ? json : "");
     kymo_buffer_append(out, "\n", 1);

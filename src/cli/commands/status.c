@@ -1,4 +1,5 @@
 /* kymo status: shows what the running flight recorders hold and cost. */
+#include "base/text.h"
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/watchers.h"
@@ -58,6 +59,18 @@ static void print_status(struct json_object *status)
         kymo_print_line("Note: %s", json_object_get_string(row));
 }
 
+/* False when out of memory. */
+static bool print_json(struct json_object *status)
+{
+    KYMO_AUTO_BUFFER struct kymo_buffer line = { 0 };
+    const char *json = kymo_json_print(status, JSON_C_TO_STRING_NOSLASHESCAPE);
+    kymo_text_append_json(&line, json ? json : "");
+    if (!json || line.failed)
+        return false;
+    puts(kymo_buffer_text(&line));
+    return true;
+}
+
 static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
 {
     if (*operands)
@@ -70,10 +83,8 @@ static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
 
     KYMO_ARRAY_FOREACH(watcher, &watchers) {
         if (as_json) {
-            const char *text = kymo_json_print(watcher->status, JSON_C_TO_STRING_NOSLASHESCAPE);
-            if (!text)
+            if (!print_json(watcher->status))
                 return kymo_error_no_memory();
-            puts(text);
             continue;
         }
         if (watcher != watchers.items)
