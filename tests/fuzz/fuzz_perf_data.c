@@ -62,7 +62,7 @@ void fuzz_one(struct kymo_cursor input)
     in = fuzz_file_create(kymo_cursor_over(bytes.data, bytes.size));
     out = fuzz_file_create((struct kymo_cursor){ 0 });
     is_complete = false;
-    struct kymo_destination destination = { open_output, close_output };
+    struct kymo_destination destination = { .open = open_output, .close = close_output };
     struct kymo_import_options options = {
         .fd = in.fd, .name = "perf.data", .destination = &destination, .say = say
     };
