@@ -162,9 +162,13 @@ struct kymo_error *kymo_probe_create(struct kymo_recorder *recorder, enum kymo_p
     if (!getenv("KYMO_BPF_LOG"))
         libbpf_set_print(NULL);
 
-    /* libbpf lifts this limit on older kernels, and a command must not inherit that. */
+    /*
+     * Linux 5.10 charges programs and maps to this limit. A command must not inherit it lifted, and
+     * libbpf would lift it only for the first load.
+     */
     struct rlimit locked;
     getrlimit(RLIMIT_MEMLOCK, &locked);
+    setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){ RLIM_INFINITY, RLIM_INFINITY });
     struct kymo_error *err = load(probe, user, expected);
     setrlimit(RLIMIT_MEMLOCK, &locked);
     /* The kernel's types took megabytes. A flight recorder must keep the heap that it reserved. */

@@ -4,6 +4,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "image/unwind.h"
+
 /* The count of nested interrupts moved up when that of interrupt disabling was put below it. */
 #define HARDIRQ_MASK 0x000f0000
 #define HARDIRQ_MASK_MOVED 0x0f000000
@@ -42,11 +44,13 @@ static const struct btf_var_secinfo *variable(const struct btf *btf, const struc
     return NULL;
 }
 
-static bool locate_preempt_count(KYMO_UNUSED const struct btf *btf,
-                                 KYMO_UNUSED const struct btf_type *per_cpu,
-                                 KYMO_UNUSED struct kymo_bpf_settings *settings)
+/* An arm64 task holds its own count. On x86-64 it is a per-CPU variable. */
+static struct kymo_error *locate_preempt_count(const struct btf *btf,
+                                               const struct btf_type *per_cpu,
+                                               struct kymo_bpf_settings *settings)
 {
-#ifdef __x86_64__
+    if (KYMO_MACHINE_NATIVE == KYMO_MACHINE_ARM64)
+        return NULL;
     const struct btf_var_secinfo *queue = variable(btf, per_cpu, "runqueues");
     const struct btf_var_secinfo *holder = variable(btf, per_cpu, "__preempt_count");
     int64_t inside = 0;
@@ -55,12 +59,15 @@ static bool locate_preempt_count(KYMO_UNUSED const struct btf *btf,
         holder = variable(btf, per_cpu, "pcpu_hot");
         inside = member_offset(btf, find(btf, "pcpu_hot", BTF_KIND_STRUCT), "preempt_count");
     }
-    if (!queue || !holder || inside < 0 ||
-        member_offset(btf, find(btf, "cfs_rq", BTF_KIND_STRUCT), "rq") < 0)
-        return false;
+    if (!queue || !holder || inside < 0)
+        return kymo_error_format(KYMO_ERROR_UNSUPPORTED,
+                                 "BPF needs a kernel whose BTF has its per-CPU variables, as when "
+                                 "it was built with pahole 1.22 or later");
+    if (member_offset(btf, find(btf, "cfs_rq", BTF_KIND_STRUCT), "rq") < 0)
+        return kymo_error_format(KYMO_ERROR_UNSUPPORTED,
+                                 "BPF needs a kernel with CONFIG_FAIR_GROUP_SCHED");
     settings->preempt_count_distance = (int64_t)holder->offset + inside - queue->offset;
-#endif
-    return true;
+    return NULL;
 }
 
 /* How many arguments a tracepoint has; 0 if there is no such tracepoint. */
@@ -89,7 +96,7 @@ struct kymo_error *kymo_traits_read(struct kymo_bpf_settings *settings, bool *ca
         return kymo_error_from_errno(errno, "BPF needs a kernel with CONFIG_DEBUG_INFO_BTF");
 
     const struct btf_type *per_cpu = find(btf, ".data..percpu", BTF_KIND_DATASEC);
-    bool located = locate_preempt_count(btf, per_cpu, settings);
+    struct kymo_error *err = locate_preempt_count(btf, per_cpu, settings);
     settings->hardirq_mask =
         variable(btf, per_cpu, "local_interrupt_disable_state") ? HARDIRQ_MASK_MOVED : HARDIRQ_MASK;
     settings->switch_has_state = arguments_of(btf, "btf_trace_sched_switch") >= 4;
@@ -97,9 +104,5 @@ struct kymo_error *kymo_traits_read(struct kymo_bpf_settings *settings, bool *ca
     settings->has_cast = find(btf, "bpf_rdonly_cast", BTF_KIND_FUNC) != NULL;
     *can_wait = has_helper(btf, "BPF_FUNC_task_pt_regs");
     btf__free(btf);
-    if (!located)
-        return kymo_error_format(KYMO_ERROR_UNSUPPORTED,
-                                 "BPF needs a kernel with CONFIG_FAIR_GROUP_SCHED, and with its "
-                                 "per-CPU variables in its BTF");
-    return NULL;
+    return err;
 }

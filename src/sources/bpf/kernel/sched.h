@@ -96,7 +96,7 @@ static __always_inline bool ring_enter(struct kymo_bpf_ring *ring)
             return true;
         SHARED(ring->busy) = false;
     }
-    __sync_fetch_and_add(&ring->lost, 1);
+    ADD(ring->lost, 1);
     ring->after_gap = true;
     return false;
 }

@@ -23,6 +23,8 @@
 #define likely(condition) __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 #define SHARED(place) (*(volatile __typeof__(place) *)&(place))
+/* For any stronger order, clang 20 writes an instruction that older kernels refuse. */
+#define ADD(place, amount) ((void)__atomic_fetch_add(&(place), amount, __ATOMIC_RELAXED))
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 

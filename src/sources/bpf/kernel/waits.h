@@ -77,7 +77,7 @@ static __always_inline struct thread *follow(struct task_struct *task)
     struct thread *thread =
         bpf_task_storage_get(&threads, task, NULL, BPF_LOCAL_STORAGE_GET_F_CREATE);
     if (!thread)
-        __sync_fetch_and_add(&counters[KYMO_BPF_LOST_THREADS], 1);
+        ADD(counters[KYMO_BPF_LOST_THREADS], 1);
     return thread;
 }
 
@@ -189,7 +189,7 @@ static __always_inline void reward(struct task_struct *task, struct thread *thre
 static __always_inline void cancel_debt(struct thread *thread)
 {
     thread->owes_stack = false;
-    __sync_fetch_and_add(&debts, -1);
+    ADD(debts, -1);
 }
 
 static __always_inline void waits_switch(struct task_struct *prev, __u32 state, __u64 now_ns)
@@ -257,10 +257,10 @@ static __always_inline void waits_waking(void *context, struct kymo_bpf_ring *ri
     read_sleeper(&wait->place, task);
     read_waker(context, ring, wait);
     if (!send(wait)) {
-        __sync_fetch_and_add(&counters[KYMO_BPF_LOST_WAITS], 1);
+        ADD(counters[KYMO_BPF_LOST_WAITS], 1);
     } else if (settings.has_resume) {
         thread->owes_stack = true;
-        __sync_fetch_and_add(&debts, 1);
+        ADD(debts, 1);
     } else {
         reward(task, thread);
     }
