@@ -22,7 +22,7 @@ struct kymo_rule_table {
     Dwarf_CFI *cfi; /* of .eh_frame */
     Dwarf *dwarf;   /* for .debug_frame, which few files have */
     size_t cfi_bytes, plt_count;
-    bool has_index;
+    bool has_index, is_go;
     struct range plts[MAX_PLT_SECTIONS];
     struct kymo_map by_address, by_hash; /* to a rule's index, from 1 */
     KYMO_ARRAY(struct kymo_rule) rules;
@@ -42,6 +42,7 @@ static unsigned __int128 scan_sections(struct kymo_rule_table *rules)
             bytes += header.sh_size;
         found |= strcmp(name, ".eh_frame") == 0;
         rules->has_index |= strcmp(name, ".eh_frame_hdr") == 0;
+        rules->is_go |= strcmp(name, ".go.buildinfo") == 0;
         if (kymo_elf_is_plt(name) && rules->plt_count < MAX_PLT_SECTIONS)
             rules->plts[rules->plt_count++] = (struct range){ header.sh_addr, header.sh_size };
     }
@@ -204,13 +205,41 @@ static int32_t pushed_in_plt(const uint8_t *code)
     return code[0] == 0xe9 || STARTS_WITH(code, "\xff\x35") ? 8 : 0;
 }
 
+/* After mcall, the frame pointer is that of a goroutine which may be running elsewhere. */
+static bool is_go_root(struct kymo_image *image, uint64_t address)
+{
+    static const char *const roots[] = { "runtime.goexit.abi0", "runtime.mstart.abi0",
+                                         "runtime.mcall" };
+    KYMO_AUTO_BUFFER struct kymo_buffer name = { 0 };
+    kymo_binary_symbol(&image->binary, address, &name, NULL);
+    for (size_t i = 0; i < KYMO_COUNT(roots); i++)
+        if (strcmp(kymo_buffer_text(&name), roots[i]) == 0)
+            return true;
+    return false;
+}
+
+/* Go's .debug_frame tells neither where rbp is saved nor where the runtime changes stacks. */
+static struct kymo_rule compile_go(struct kymo_rule_table *rules, uint64_t address,
+                                   const uint8_t *code)
+{
+    if (is_go_root(rules->image, address))
+        return (struct kymo_rule){ .kind = KYMO_RULE_OUTERMOST };
+    struct kymo_rule rule;
+    if (!kymo_cfi_compile(dwarf_getcfi(rules->dwarf), EM_X86_64, address, &rule))
+        rule = rule_from_code(EM_X86_64, code);
+    rule.kind = KYMO_RULE_GO;
+    return rule;
+}
+
 static struct kymo_rule compile(struct kymo_rule_table *rules, uint64_t address)
 {
     struct kymo_image *image = rules->image;
     unsigned machine = image->layout.machine;
     struct kymo_rule rule;
-    bool described = kymo_cfi_compile(rules->cfi, machine, address, &rule) ||
-                     kymo_cfi_compile(dwarf_getcfi(rules->dwarf), machine, address, &rule);
+    bool is_go = rules->is_go && machine == EM_X86_64;
+    bool described =
+        kymo_cfi_compile(rules->cfi, machine, address, &rule) ||
+        (!is_go && kymo_cfi_compile(dwarf_getcfi(rules->dwarf), machine, address, &rule));
     /* What arm64's vDSO says of its signal frame, if anything, leaves out the interrupted pc. */
     if (described && (machine != EM_AARCH64 || rule.kind != KYMO_RULE_SIGNAL))
         return rule;
@@ -227,7 +256,7 @@ static struct kymo_rule compile(struct kymo_rule_table *rules, uint64_t address)
     for (size_t i = 0; i < rules->plt_count; i++)
         if (address - rules->plts[i].start < rules->plts[i].size)
             return kymo_rule_frameless(machine, pushed_in_plt(code));
-    return rule_from_code(machine, code);
+    return is_go ? compile_go(rules, address, code) : rule_from_code(machine, code);
 }
 
 /* A program has few distinct rules, so they stay in the CPU's cache. 0 when out of memory. */

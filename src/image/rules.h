@@ -33,6 +33,7 @@ enum kymo_rule_kind {
     KYMO_RULE_OUTERMOST, /* there is no caller */
     KYMO_RULE_NONE,      /* no information: try the frame pointer */
     KYMO_RULE_FRAMELESS, /* the same, but the terms hold if this instruction is the next to run */
+    KYMO_RULE_GO,        /* the frame pointer holds, once the function has made its frame record */
 };
 
 /* Interned as bytes, so it has no padding. */

@@ -5,8 +5,6 @@
 
 /* A frame pointer further than this above the stack pointer is some other value. */
 #define MAX_FRAME_BYTES (64 * KYMO_MIB)
-/* Above these bits, an arm64 return address may carry a signature. */
-#define ARM_ADDRESS_MASK ((UINT64_C(1) << 48) - 1)
 /* The kernel's default limit on a call chain, less room for its own frames. */
 #define LONG_CHAIN 100
 
@@ -22,6 +20,7 @@ struct walk {
     struct kymo_space *space;
     const struct kymo_stack_sample *sample;
     bool is_arm;
+    uint64_t address_mask;
 
     /* The frame being looked at: */
     uint64_t pc;
@@ -29,6 +28,8 @@ struct walk {
     uint32_t known;   /* a bit for each base */
     bool interrupted; /* `pc` is the next instruction to run, not a return address */
     bool followed_fp; /* it was reached through a frame pointer */
+    bool in_go;
+    bool keeps_fp; /* its function is known to, so there is nothing to guess */
     struct kymo_frame frame;
     const struct kymo_rule *rule;
     struct kymo_rule guessed_rule;
@@ -102,12 +103,22 @@ static bool enter_mapping(struct walk *walk, uint64_t address)
     return true;
 }
 
+/* Whether the terms hold, of a rule that is not call frame information throughout. */
+static inline bool lacks_frame_record(const struct walk *walk, const struct kymo_rule *rule)
+{
+    uint64_t record = walk->bases[KYMO_BASE_SP] + (uint64_t)rule->cfa.offset - 16;
+    if (rule->kind == KYMO_RULE_GO)
+        return rule->cfa.base == KYMO_BASE_SP && walk->bases[KYMO_BASE_FP] != record;
+    return rule->kind == KYMO_RULE_FRAMELESS;
+}
+
 /* Finds the frame and the rule for `pc`. False if no code is mapped there. */
 static inline bool locate(struct walk *walk)
 {
     uint64_t address = walk->pc - !walk->interrupted;
     const struct kymo_mapping *mapping = &walk->mapping;
     walk->rule = &frame_pointer_rule;
+    walk->in_go = walk->keeps_fp = false;
     if (address - mapping->start >= mapping->end - mapping->start &&
         !enter_mapping(walk, address)) {
         walk->frame = (struct kymo_frame){ NULL, address };
@@ -120,8 +131,10 @@ static inline bool locate(struct walk *walk)
 
     walk->frame = (struct kymo_frame){ mapping->binary, address - mapping->bias };
     const struct kymo_rule *rule = kymo_rule_table_find(walk->rules, walk->frame.address);
-    if (rule->kind < KYMO_RULE_NONE || (rule->kind == KYMO_RULE_FRAMELESS && walk->interrupted))
+    if (rule->kind < KYMO_RULE_NONE || (walk->interrupted && lacks_frame_record(walk, rule)))
         walk->rule = rule;
+    walk->in_go = rule->kind == KYMO_RULE_GO;
+    walk->keeps_fp = walk->in_go && (!walk->interrupted || rule->cfa.base == KYMO_BASE_SP);
     /* No call comes before a handler's return address. */
     if (rule->kind == KYMO_RULE_SIGNAL)
         walk->frame.address = walk->pc - mapping->bias;
@@ -202,7 +215,7 @@ static inline enum outcome step(struct walk *walk)
         set_base(walk, KYMO_BASE_FP, fp);
     if (has_bx)
         set_base(walk, walk->is_arm && is_signal ? KYMO_BASE_LR : KYMO_BASE_BX, bx);
-    walk->pc = walk->is_arm ? pc & ARM_ADDRESS_MASK : pc;
+    walk->pc = pc & walk->address_mask;
     walk->interrupted = is_signal;
     walk->followed_fp = by_fp;
     return STEPPED;
@@ -294,7 +307,7 @@ static enum kymo_stack_end finish_from_chain(struct walk *walk, struct kymo_fram
 
     walk->interrupted = false;
     while (next < sample->chain_count && keeps_frame_record(walk)) {
-        walk->pc = sample->chain[next++] & (walk->is_arm ? ARM_ADDRESS_MASK : UINT64_MAX);
+        walk->pc = sample->chain[next++] & walk->address_mask;
         if (*count == capacity || !locate(walk))
             return KYMO_STACK_CUT;
         frames[(*count)++] = walk->frame;
@@ -306,8 +319,20 @@ static enum kymo_stack_end finish_from_chain(struct walk *walk, struct kymo_fram
     return ends_in_start_routine(frames, *count) ? KYMO_STACK_COMPLETE : KYMO_STACK_CUT;
 }
 
+/*
+ * An arm64 return address may carry a signature in the bits that addresses do not use. Kernels use
+ * from 36 to 52 of them, and put the vDSO near the top.
+ */
+static uint64_t arm_address_mask(const struct kymo_space *space)
+{
+    size_t count;
+    const struct kymo_mapping *mappings = kymo_space_mappings(space, &count);
+    return count ? UINT64_MAX >> __builtin_clzll((mappings[count - 1].end - 1) | 1) : UINT64_MAX;
+}
+
 static void start(struct walk *walk)
 {
+    walk->address_mask = walk->is_arm ? arm_address_mask(walk->space) : UINT64_MAX;
     const struct kymo_registers *registers = &walk->sample->registers;
     memcpy(walk->bases, registers->general, sizeof(registers->general));
     walk->bases[KYMO_BASE_FP] = registers->fp;
@@ -335,14 +360,16 @@ size_t kymo_unwind(struct kymo_space *space, const struct kymo_stack_sample *sam
             break;
         }
         frames[count++] = walk.frame;
-        if (walk.rule == &frame_pointer_rule && walk.rules && !walk.is_arm)
+        if (walk.rule == &frame_pointer_rule && walk.rules && !walk.is_arm && !walk.keeps_fp)
             guess_rule(&walk);
         do
             outcome = step(&walk);
         while (outcome == NEEDS_FP && recover_fp(&walk));
     }
 
-    if (outcome == PAST_COPY)
+    /* Go's runtime works on a stack of its own, from which frame pointers lead to the goroutine's.
+     */
+    if (outcome == PAST_COPY || (outcome == LOST && walk.in_go))
         *end = finish_from_chain(&walk, frames, capacity, &count);
     else if (outcome == STEPPED)
         *end = KYMO_STACK_CUT;

@@ -17,6 +17,28 @@ while (process.cpuUsage().user < 600000) fibonacci(25);
 console.log(process.pid);
 """
 
+# Each goroutine outgrows its first stack, which the runtime then copies while on its own.
+GOROUTINES = """
+package main
+
+func descend(depth int) int {
+    var room [64]int
+    room[depth] = depth
+    if depth == 0 {
+        return 0
+    }
+    return descend(depth-1) + room[3]
+}
+
+func main() {
+    done := make(chan int)
+    for i := 0; i < 20000; i++ {
+        go func() { done <- descend(40) }()
+        <-done
+    }
+}
+"""
+
 
 def sample(*command):
     return record("--sources", "stacks", "--", *command)
@@ -48,6 +70,17 @@ def test_a_thread_is_unwound_through_the_c_library(options, root):
     whole = [sample for sample in found if not sample.stack.startswith(";[")]
     assert_share(whole, f"{root}work;sort_and_print;", 0.85, at_least=0.85 * len(found))
     assert len(found) > 200
+
+
+@pytest.mark.parametrize("options", ["", "-w"], ids=["with DWARF", "without"])
+def test_go_is_followed_from_the_runtimes_stack_to_the_goroutines(options):
+    need(platform.machine() == "x86_64", "Go's changes of stack are followed on x86-64 only")
+    Path("main.go").write_text(GOROUTINES)
+    run(need_program("go"), "build", f"-ldflags={options}", "main.go", env={"HOME": Path.cwd()})
+    found = samples(sample("./main"))
+    assert count(found, ";[unwind failed];") + count(found, ";[cut];") < 0.05 * len(found)
+    assert_share([sample for sample in found if ";runtime.copystack;" in sample.stack],
+                 ";runtime.goexit.abi0;main.main.func1;", 0.9)
 
 
 def test_python_says_which_option_it_lacks():

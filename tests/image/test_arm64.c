@@ -10,8 +10,8 @@ static void need_tools(void)
     skip_unless(shell("which clang ld.lld qemu-aarch64 > tools"), "clang, lld and qemu-user");
 }
 
-/* Maps the code of a program that has fixed addresses, as the kernel would. */
-static struct kymo_space *space_of(const char *path)
+/* Maps the code of a file, as the kernel would. */
+static struct kymo_space *space_at(const char *path, uint64_t base)
 {
     KYMO_AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
     struct kymo_layout layout;
@@ -19,7 +19,7 @@ static struct kymo_space *space_of(const char *path)
     struct kymo_space *space = kymo_space_create(cache, DEAD_PID, getuid());
     KYMO_ARRAY_FOREACH(segment, &layout.segments) {
         struct kymo_mapping_report report = report_of(path);
-        report.start = segment->address & -4096UL;
+        report.start = base + (segment->address & -4096UL);
         report.offset = segment->offset & -4096UL;
         report.size = 8192;
         assert_true(!segment->executable || kymo_space_map(space, &report));
@@ -51,7 +51,7 @@ TEST(a_stack_is_followed_through_a_signal_frame)
                                             .stack = dump.data + sizeof(values),
                                             .stack_size = dump.size - sizeof(values) };
         kymo_registers_from_perf(KYMO_MACHINE_ARM64, 0x1e0000000, values, &sample.registers);
-        struct kymo_space *space = space_of("p");
+        struct kymo_space *space = space_at("p", 0);
         assert_string_equal(stack_text(space, &sample),
                             " dump_stack with_alloca on_signal sigreturn"
                             " signal_self middle outer _start COMPLETE");
@@ -67,7 +67,7 @@ TEST(a_plt_stub_is_named_and_returns_through_the_link_register)
     assert_ok(kymo_file_read(AT_FDCWD, "stub", 100, &scratch));
     uint64_t stub = strtoull(kymo_buffer_text(&scratch), NULL, 16);
 
-    struct kymo_space *space = space_of("l");
+    struct kymo_space *space = space_at("l", 0);
     struct kymo_stack_sample sample = {
         .machine = KYMO_MACHINE_ARM64,
         .registers = { .pc = stub + 12,
@@ -79,11 +79,33 @@ TEST(a_plt_stub_is_named_and_returns_through_the_link_register)
     kymo_space_destroy(space);
 }
 
+TEST(a_signature_is_stripped_whatever_the_width_of_addresses)
+{
+    static const unsigned widths[] = { 36, 39, 42, 47, 48, 52 };
+    need_tools();
+    assert_true(shell(CLANG "-shared -fPIC -o l " SOURCES "arm64_calls.c"));
+    for (size_t i = 0; i < KYMO_COUNT(widths); i++) {
+        uint64_t top = UINT64_C(1) << widths[i], base = top - KYMO_MIB;
+        uint64_t signature = (UINT64_C(1) << 55) - top;
+        struct kymo_space *space = space_at("l", base);
+        struct kymo_stack_sample sample = {
+            .machine = KYMO_MACHINE_ARM64,
+            .registers = { .pc = base + address_of("l", "middle"),
+                           .sp = 4096,
+                           .fp = 4096,
+                           .lr = (base + address_of("l", "outer") + 16) | signature },
+        };
+        assert_string_equal(stack_text(space, &sample), " middle outer CUT");
+        kymo_space_destroy(space);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         CACHE_TEST(a_stack_is_followed_through_a_signal_frame),
         CACHE_TEST(a_plt_stub_is_named_and_returns_through_the_link_register),
+        CACHE_TEST(a_signature_is_stripped_whatever_the_width_of_addresses),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
