@@ -64,8 +64,22 @@ SCRIPTS = {
         wait $!
     """,
     "flood": f"""
-        {RECORD} --min-wait 0 -- sh -c '
-          kill -STOP $PPID; waits-scenes {NAPS} naps >out; kill -CONT $PPID'
+        input=$(mktemp -u); mkfifo $input; exec 3<>$input; rm $input
+        taskset -c 0 waits-scenes {NAPS} input naps input <&3 >out & napper=$!
+        until_reading() {{
+          until [ "$(grep -c reading out)" = $1 ] && grep -q '^0 ' /proc/$napper/syscall; do
+            sleep 0.02
+          done
+          awk '/^voluntary/ {{ print $2 }}' /proc/$napper/status >>sleeps
+        }}
+        until_reading 1
+        {RECORD} --min-wait 0 -p $napper &
+        until_recording
+        kill -STOP $!
+        echo >&3
+        until_reading 2
+        kill -CONT $!; kill -INT $!; wait $!
+        kill $napper
     """,
     "time-namespace": f"unshare --time --boottime 1000 --fork {RECORD} -- waits-scenes sleep >out",
 }
@@ -285,6 +299,12 @@ def test_earlier_wait_and_outside_waker(ran):
 def test_full_ring_is_counted(ran):
     counts = ran["flood"].summary["waits"]
     assert counts.events > 1000 and counts.lost > 1000
+    # The kernel's own count, and the wait that was open at the start. A thread that is woken while
+    # it is still leaving its CPU has no wait.
+    before, after = map(int, ran.path("flood", "sleeps").read_text().split())
+    assert counts.events + counts.lost <= after - before + 1
+    if ran.in_guest:  # a host may leave wakings unreported
+        assert counts.events + counts.lost >= 0.98 * (after - before)
     assert counts.events == Trace(ran.path("flood")).value(
         "select count(*) from slice where category = 'kymo.wait'")
 
