@@ -45,3 +45,10 @@ struct kymo_error *kymo_cpus_read(const char *path, struct kymo_cpus *cpus)
                                  KYMO_CPUS_MAX);
     return err;
 }
+
+unsigned kymo_cpus_count_present(void)
+{
+    struct kymo_cpus present = { 0 };
+    kymo_error_destroy(kymo_cpus_read(KYMO_CPUS_PRESENT, &present));
+    return present.count ? present.count : (unsigned)sysconf(_SC_NPROCESSORS_CONF);
+}

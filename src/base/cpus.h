@@ -25,3 +25,9 @@ static inline bool kymo_cpus_has(const struct kymo_cpus *cpus, unsigned cpu)
 bool kymo_cpus_parse(const char *text, struct kymo_cpus *cpus);
 
 struct kymo_error *kymo_cpus_read(const char *path, struct kymo_cpus *cpus);
+
+/*
+ * How many CPUs are there, online or not; at least 1. _SC_NPROCESSORS_CONF counts the possible
+ * ones, of which a small virtual machine often has over a hundred.
+ */
+unsigned kymo_cpus_count_present(void);

@@ -69,6 +69,11 @@ SCRIPTS = {
         plug 0; plug 1; sleep 1.5; taskset -c 1 perf-workload call=20
         test $before = $(events)
         detach""",
+    "exits": """
+        attach record -o exits.pftrace -a --sources stacks --stack-size 8K \\
+            --sample-event sched:sched_process_exit
+        for _ in {1..10}; do /bin/true; done
+        detach""",
     "switches": """
         attach record -o switches.pftrace -a --sources sched --sched-backend perf
         perf-workload nap=30 spin=100
@@ -107,6 +112,11 @@ def test_the_machine_has_old_and_new_processes_and_no_idle_time(guest, ran):
     found = samples(load(guest, "machine"))
     assert count(found, MAIN_TO_SPIN) > 30 and count(found, ";main;a;b;spun;") > 30
     assert all(sample.tid for sample in found)
+
+
+def test_no_option_is_advised_for_processes_that_have_given_up_their_stacks(guest, ran):
+    assert "of stacks were cut" not in ran["exits"].expect(0).stderr
+    assert count(samples(load(guest, "exits")), ";[cut];") >= 10
 
 
 def test_a_cgroup_has_its_own_processes_only(guest, ran):

@@ -55,6 +55,15 @@ def test_a_deep_stack_is_finished_from_frame_pointers_or_else_marked_as_cut():
     assert "of stacks were cut" in trace.result.stderr
 
 
+def test_rings_are_shared_among_the_cpus_that_are_there():
+    need_root()
+    Path("possible").write_text("0-239\n")
+    result = run("unshare", "--mount", "sh", "-c",
+                 'mount --bind possible /sys/devices/system/cpu/possible && exec "$@"', "-",
+                 program("kymo"), "record", "--sources", "stacks", "--", "true")
+    assert ("stacks are sampled at" in result.stderr) == (os.cpu_count() > 64)
+
+
 def test_kernel_frames_follow_the_users_and_hide_their_addresses():
     need_root()
     trace = sample("--sample-event", "cs", "--sample-period", 1, "--", WORKLOAD, "nap=10")

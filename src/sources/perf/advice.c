@@ -24,7 +24,7 @@ static bool is_node(const struct kymo_stack *stack)
     return false;
 }
 
-void kymo_advice_observe(struct kymo_advice *advice, const struct kymo_stack *stack)
+void kymo_advice_observe(struct kymo_advice *advice, const struct kymo_stack *stack, bool had_copy)
 {
     bool has_jit = false, has_jit_names = false, has_python = false;
     for (uint32_t i = 0; i < stack->depth; i++) {
@@ -38,7 +38,7 @@ void kymo_advice_observe(struct kymo_advice *advice, const struct kymo_stack *st
     }
     const char *root = stack->frames[0]->name;
     advice->stacks++;
-    advice->cut += root && strcmp(root, KYMO_STACK_CUT_NAME) == 0;
+    advice->cut += had_copy && root && strcmp(root, KYMO_STACK_CUT_NAME) == 0;
     if (!has_jit && !has_python)
         return;
     enum kymo_advice_topic topic = KYMO_ADVICE_PYTHON;

@@ -17,7 +17,8 @@ struct kymo_advice {
     uint64_t seen[KYMO_ADVICE_TOPICS], unnamed[KYMO_ADVICE_TOPICS];
 };
 
-void kymo_advice_observe(struct kymo_advice *advice, const struct kymo_stack *stack);
+/* The kernel copies no stack of a process that has given up its memory, and no option helps. */
+void kymo_advice_observe(struct kymo_advice *advice, const struct kymo_stack *stack, bool had_copy);
 
 /* Adds notes to the summary. `can_copy_more` tells whether a larger stack size would be allowed. */
 void kymo_advice_give(const struct kymo_advice *advice, struct kymo_recorder *recorder,

@@ -61,7 +61,7 @@ size_t kymo_perf_output_allowance(void)
         return SIZE_MAX;
     size_t for_each_online = (size_t)kymo_perf_setting("mlock_kb", 516) * KYMO_KIB;
     return (for_each_online * (size_t)sysconf(_SC_NPROCESSORS_ONLN) + limit.rlim_cur) /
-           (size_t)sysconf(_SC_NPROCESSORS_CONF);
+           kymo_cpus_count_present();
 }
 
 size_t kymo_perf_output_size(size_t bytes)

@@ -112,7 +112,7 @@ static void add_sample(struct stacks *stacks, const struct kymo_perf_record *rec
         thread ? kymo_profile_add(stacks->profile, record, space, kymo_thread_process(thread)->user)
                : NULL;
     if (stack)
-        kymo_advice_observe(&stacks->advice, stack);
+        kymo_advice_observe(&stacks->advice, stack, kymo_cursor_left(&record->sample.stack));
     else
         stacks->lost++;
 }
@@ -258,7 +258,7 @@ static struct kymo_stacks_sizes choose_sizes(struct kymo_recorder *recorder,
                                              uint64_t period)
 {
     uint64_t wanted = options->frequency ? options->frequency : usual_frequency(recorder);
-    size_t cpus = (size_t)sysconf(_SC_NPROCESSORS_CONF), allowance = kymo_perf_output_allowance();
+    size_t cpus = kymo_cpus_count_present(), allowance = kymo_perf_output_allowance();
     struct kymo_stacks_sizes sizes = kymo_stacks_plan(wanted, options->stack_size, cpus, allowance);
     if (options->frequency)
         sizes.frequency = wanted;

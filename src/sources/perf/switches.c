@@ -81,7 +81,7 @@ static struct kymo_error *switches_init(struct switches *switches, struct kymo_r
     struct kymo_perf_event event = kymo_perf_event_dummy();
     event.attr.context_switch = event.attr.task = true;
     event.attr.comm = event.attr.comm_exec = true;
-    size_t share = RING_BUDGET / (size_t)sysconf(_SC_NPROCESSORS_CONF);
+    size_t share = RING_BUDGET / kymo_cpus_count_present();
     struct kymo_perf_feed_config config = {
         .target = kymo_recorder_target(recorder),
         .events = &event,

@@ -2,7 +2,6 @@
 
 #include <event2/event.h>
 #include <signal.h>
-#include <sys/sysinfo.h>
 
 #include "recorder/recorder.h"
 #include "sources/perf/feed.h"
@@ -259,7 +258,8 @@ static struct kymo_error *create_perf(struct procs *procs)
         .target = &machine,
         .events = &event,
         .event_count = 1,
-        .ring_size = geteuid() == 0 && get_nprocs_conf() <= FEW_CPUS ? LARGE_RING : SMALL_RING,
+        .ring_size =
+            geteuid() == 0 && kymo_cpus_count_present() <= FEW_CPUS ? LARGE_RING : SMALL_RING,
         .ring_limit = RING_LIMIT,
         .prompt = !procs->connector,
         .never_polled = !kymo_recorder_is_watching(procs->source.recorder),
