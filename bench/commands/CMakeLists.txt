@@ -1,0 +1,2 @@
+add_executable(bench-mixed mixed.c)
+target_link_libraries(bench-mixed PRIVATE kymo::kymo)
