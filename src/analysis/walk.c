@@ -8,10 +8,15 @@ struct open_slice {
     uint32_t ordinal;
 };
 
-struct track_state {
+struct slice_stack {
     KYMO_ARRAY(struct open_slice) open;
     struct kymo_buffer arguments; /* of the open slices */
-    double held_value;            /* a counter's, from before the window */
+};
+
+struct track_state {
+    /* NULL while nothing is open, since each async span has a track that is never used again. */
+    struct slice_stack *stack;
+    double held_value; /* a counter's, from before the window */
     uint64_t last_begin_ns;
     uint32_t begins; /* at that time */
     bool holds_value;
@@ -35,6 +40,7 @@ struct walk {
     uint64_t scheduling_from_ns;
     kymo_string_id recorder, wait, reclaim, life; /* categories */
     KYMO_ARRAY(struct track_state) tracks;
+    KYMO_ARRAY(struct slice_stack *) spare_stacks;
     KYMO_ARRAY(struct thread_state) threads;
     KYMO_ARRAY(struct kymo_trace_thread *) running; /* by CPU */
     struct kymo_map parsed_stacks;                  /* by the id of their text */
@@ -98,12 +104,14 @@ static struct kymo_error *visit_reclaim(struct walk *walk, const struct kymo_sli
 static inline struct kymo_error *close_slice(struct walk *walk, struct kymo_trace_track *track,
                                              uint64_t end_ns, bool finished)
 {
-    struct track_state *state = &walk->tracks.items[track->index];
+    struct slice_stack **stack = &walk->tracks.items[track->index].stack, *state = *stack;
     const struct open_slice *open = &state->open.items[--state->open.count];
     end_ns = KYMO_MAX(end_ns, open->begin_ns);
     uint64_t duration_ns = end_ns - open->begin_ns;
     if (state->open.count)
         state->open.items[state->open.count - 1].inner_ns += duration_ns;
+    else if (KYMO_ARRAY_PUSH(&walk->spare_stacks, state))
+        *stack = NULL;
 
     size_t arguments_size = state->arguments.size - open->arguments_start;
     state->arguments.size = open->arguments_start;
@@ -132,6 +140,11 @@ static inline struct kymo_error *close_slice(struct walk *walk, struct kymo_trac
     return walk->visitor.slice(walk->context, &slice);
 }
 
+static inline bool has_open_slice(const struct track_state *state)
+{
+    return state->stack && state->stack->open.count;
+}
+
 static struct kymo_error *on_slice_event(struct walk *walk, const struct kymo_trace_event *event)
 {
     if (!walk->visitor.slice || !has_track(walk, event->track, false))
@@ -139,11 +152,18 @@ static struct kymo_error *on_slice_event(struct walk *walk, const struct kymo_tr
     struct track_state *state = KYMO_ARRAY_SLOT(&walk->tracks, event->track->index);
     if (!state)
         return kymo_error_no_memory();
-    if (event->kind == KYMO_READ_END && !state->open.count)
+    if (event->kind == KYMO_READ_END && !has_open_slice(state))
         return NULL;
-    size_t start = state->arguments.size;
-    kymo_buffer_append(&state->arguments, event->arguments.at, kymo_cursor_left(&event->arguments));
-    if (state->arguments.failed)
+    if (!state->stack)
+        state->stack = walk->spare_stacks.count
+                           ? walk->spare_stacks.items[--walk->spare_stacks.count]
+                           : calloc(1, sizeof(*state->stack));
+    struct slice_stack *stack = state->stack;
+    if (!stack)
+        return kymo_error_no_memory();
+    size_t start = stack->arguments.size;
+    kymo_buffer_append(&stack->arguments, event->arguments.at, kymo_cursor_left(&event->arguments));
+    if (stack->arguments.failed)
         return kymo_error_no_memory();
     if (event->kind == KYMO_READ_END)
         return close_slice(walk, event->track, event->time_ns, true);
@@ -152,7 +172,7 @@ static struct kymo_error *on_slice_event(struct walk *walk, const struct kymo_tr
     state->last_begin_ns = event->time_ns;
     struct open_slice open = { event->time_ns, 0, start, event->name, event->category, event->stack,
                                state->begins++ };
-    return kymo_error_unless(KYMO_ARRAY_PUSH(&state->open, open));
+    return kymo_error_unless(KYMO_ARRAY_PUSH(&stack->open, open));
 }
 
 /* Ends the thread's stretch, which the caller has begun to describe, and starts one of `next`. */
@@ -359,7 +379,7 @@ static struct kymo_error *finish(struct walk *walk)
             walk->query->path, kymo_duration_format(trace->end_ns - trace->start_ns).text);
     struct kymo_error *err = NULL;
     for (size_t i = 0; i < walk->tracks.count; i++)
-        while (!err && walk->tracks.items[i].open.count)
+        while (!err && has_open_slice(&walk->tracks.items[i]))
             err = close_slice(walk, trace->tracks.items[i], trace->end_ns, false);
     for (size_t i = 0; !err && walk->visitor.stretch && i < walk->threads.count; i++) {
         struct kymo_stretch ended = { .thread = trace->threads.items[i], .end_ns = trace->end_ns };
@@ -370,12 +390,22 @@ static struct kymo_error *finish(struct walk *walk)
     return err ? err : kymo_error_unless(!trace->out_of_memory);
 }
 
+static void destroy_stack(struct slice_stack *stack)
+{
+    if (!stack)
+        return;
+    free(stack->open.items);
+    kymo_buffer_deinit(&stack->arguments);
+    free(stack);
+}
+
 static void walk_deinit(struct walk *walk)
 {
-    KYMO_ARRAY_FOREACH(track, &walk->tracks) {
-        free(track->open.items);
-        kymo_buffer_deinit(&track->arguments);
-    }
+    KYMO_ARRAY_FOREACH(track, &walk->tracks)
+        destroy_stack(track->stack);
+    KYMO_ARRAY_FOREACH(stack, &walk->spare_stacks)
+        destroy_stack(*stack);
+    free(walk->spare_stacks.items);
     free(walk->tracks.items);
     free(walk->threads.items);
     free(walk->running.items);

@@ -1,5 +1,7 @@
 #include "trace/reader/queue.h"
 
+#define SPARE_BYTES_MAX 512
+
 static void destroy_run(struct kymo_run *run)
 {
     if (run)
@@ -12,6 +14,9 @@ void kymo_queue_deinit(struct kymo_queue *queue)
     KYMO_ARRAY_FOREACH(head, &queue->heap)
         destroy_run(head->run);
     free(queue->heap.items);
+    KYMO_ARRAY_FOREACH(run, &queue->spare)
+        destroy_run(*run);
+    free(queue->spare.items);
     destroy_run(queue->spent);
     *queue = (struct kymo_queue){ 0 };
 }
@@ -24,9 +29,13 @@ static inline bool is_before(const struct kymo_queue_head *a, const struct kymo_
 struct kymo_run *kymo_queue_start_run(struct kymo_queue *queue, struct kymo_stream *stream,
                                       uint64_t time_ns)
 {
-    struct kymo_run *run = KYMO_ARRAY_RESERVE(&queue->heap, 1) ? calloc(1, sizeof(*run)) : NULL;
+    if (!KYMO_ARRAY_RESERVE(&queue->heap, 1))
+        return NULL;
+    struct kymo_run *run =
+        queue->spare.count ? queue->spare.items[--queue->spare.count] : calloc(1, sizeof(*run));
     if (!run)
         return NULL;
+    run->bytes.size = run->read = 0;
     run->stream = stream;
     stream->run = run;
 
@@ -69,7 +78,9 @@ static void retire_first(struct kymo_queue *queue)
     struct kymo_run *run = queue->heap.items[0].run;
     if (run->stream->run == run)
         run->stream->run = NULL;
-    destroy_run(queue->spent);
+    if (queue->spent && (queue->spent->bytes.capacity > SPARE_BYTES_MAX ||
+                         !KYMO_ARRAY_PUSH(&queue->spare, queue->spent)))
+        destroy_run(queue->spent);
     queue->spent = run;
     replace_first(queue, queue->heap.items[--queue->heap.count]);
 }

@@ -42,6 +42,8 @@ struct kymo_queue_head {
 struct kymo_queue {
     KYMO_ARRAY(struct kymo_queue_head) heap;
     struct kymo_run *spent; /* the last record's tail may point into it */
+    /* Small runs that are over. Each async span has a stream, so runs may be as many as records. */
+    KYMO_ARRAY(struct kymo_run *) spare;
     uint64_t runs, pushed, popped;
     bool failed; /* memory ran out */
 };
