@@ -8,6 +8,7 @@
 
 #define KYMO_CPUS_MAX 8192U
 #define KYMO_CPUS_ONLINE "/sys/devices/system/cpu/online"
+#define KYMO_CPUS_POSSIBLE "/sys/devices/system/cpu/possible"
 #define KYMO_CPUS_PRESENT "/sys/devices/system/cpu/present"
 
 struct kymo_cpus {

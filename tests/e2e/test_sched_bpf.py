@@ -182,3 +182,17 @@ def test_pid_namespace_is_refused(source):
     result = run("unshare", "--pid", "--fork", "--mount-proc", program("kymo"), "record",
                  "--sources", source, "--sched-backend", "bpf", "--", "true", status=125)
     assert "host's pid namespace" in result.stderr
+
+
+def test_rings_are_for_the_cpus_that_are_there_and_as_many_again():
+    need_root()
+    need_bpf()
+    result = run("unshare", "--mount", "sh", "-ec", """
+        echo 0-239 >possible; echo 0 >present
+        for list in possible present; do mount --bind $list /sys/devices/system/cpu/$list; done
+        "$0" record --sources sched --sched-backend bpf -- \\
+          sh -c 'grep bpf-map /proc/$PPID/maps; echo 0-2 >present'""", program("kymo"))
+    sizes = [int(end, 16) - int(start, 16)
+             for start, end in re.findall(r"^(\w+)-(\w+)", result.stdout, re.MULTILINE)]
+    assert max(sizes) >> 20 == 2 * 2
+    assert "BPF misses the CPUs from 2 up" in result.stderr

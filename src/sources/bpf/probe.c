@@ -6,6 +6,7 @@
 #include <malloc.h>
 #include <sys/resource.h>
 
+#include "base/cpus.h"
 #include "base/proc.h"
 #include "sources/bpf/traits.h"
 
@@ -37,6 +38,7 @@ struct kymo_probe {
     struct bpf_object *object;
     struct kymo_bpf_settings settings;
     struct bpf_link *links[KYMO_COUNT(programs)];
+    unsigned cpus;
     unsigned fit_for, users, attached; /* sets of users */
 };
 
@@ -85,8 +87,9 @@ static uint32_t ring_records(unsigned cpus)
 }
 
 /* These calls fail only on an object that is loaded, or on a size that the programs lack. */
-static void configure(struct kymo_probe *probe, unsigned cpus)
+static void configure(struct kymo_probe *probe)
 {
+    unsigned cpus = probe->cpus;
     struct kymo_bpf_settings *settings = &probe->settings;
     settings->with_waits = (probe->fit_for & KYMO_PROBE_WAITS) != 0;
     settings->ring_records = probe->fit_for & KYMO_PROBE_SCHED ? ring_records(cpus) : 0;
@@ -107,17 +110,25 @@ static void configure(struct kymo_probe *probe, unsigned cpus)
                                       (settings->has_resume || !programs[i].needs_resume));
 }
 
+/* A small virtual machine often has over a hundred possible CPUs, whose rings would all be tiny. */
+static struct kymo_error *count_cpus(struct kymo_probe *probe)
+{
+    struct kymo_cpus present, possible;
+    struct kymo_error *err = kymo_cpus_read(KYMO_CPUS_PRESENT, &present);
+    err = err ?: kymo_cpus_read(KYMO_CPUS_POSSIBLE, &possible);
+    if (!err)
+        probe->cpus = KYMO_MIN(2 * present.limit, possible.limit);
+    return err;
+}
+
 static struct kymo_error *load_for(struct kymo_probe *probe, unsigned users)
 {
-    int cpus = libbpf_num_possible_cpus();
-    if (cpus < 0)
-        return kymo_error_from_errno(-cpus, "cannot count the CPUs");
     LIBBPF_OPTS(bpf_object_open_opts, options, .object_name = "kymo");
     probe->object = bpf_object__open_mem(kymo_probe_object, kymo_probe_object_size, &options);
     if (!probe->object)
         return kymo_error_from_errno(errno, "cannot open the BPF programs");
     probe->fit_for = users;
-    configure(probe, (unsigned)cpus);
+    configure(probe);
     int result = bpf_object__load(probe->object);
     if (result == 0)
         return NULL;
@@ -131,6 +142,7 @@ static struct kymo_error *load(struct kymo_probe *probe, enum kymo_probe_user us
 {
     bool can_wait = false;
     struct kymo_error *err = check_allowed();
+    err = err ?: count_cpus(probe);
     err = err ?: kymo_traits_read(&probe->settings, &can_wait);
     if (err)
         return err;
@@ -222,6 +234,22 @@ void kymo_probe_detach(struct kymo_probe *probe, enum kymo_probe_user user)
 const struct kymo_bpf_settings *kymo_probe_settings(const struct kymo_probe *probe)
 {
     return &probe->settings;
+}
+
+unsigned kymo_probe_cpus(const struct kymo_probe *probe)
+{
+    return probe->cpus;
+}
+
+void kymo_probe_note_new_cpus(const struct kymo_probe *probe)
+{
+    struct kymo_cpus present = { 0 };
+    kymo_error_destroy(kymo_cpus_read(KYMO_CPUS_PRESENT, &present));
+    if (present.limit > probe->cpus)
+        kymo_recorder_note(probe->recorder,
+                           "BPF misses the CPUs from %u up, which were added after the start; "
+                           "start kymo again",
+                           probe->cpus);
 }
 
 int kymo_probe_map(const struct kymo_probe *probe, const char *name)

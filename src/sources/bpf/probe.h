@@ -36,6 +36,12 @@ void kymo_probe_detach(struct kymo_probe *probe, enum kymo_probe_user user);
 
 const struct kymo_bpf_settings *kymo_probe_settings(const struct kymo_probe *probe);
 
+/* The programs run on the CPUs below this number, which leaves room for the machine to double. */
+unsigned kymo_probe_cpus(const struct kymo_probe *probe);
+
+/* Tells the user if the machine has outgrown that. */
+void kymo_probe_note_new_cpus(const struct kymo_probe *probe);
+
 /* The descriptor of a map, or of a section of variables, borrowed. */
 int kymo_probe_map(const struct kymo_probe *probe, const char *name);
 

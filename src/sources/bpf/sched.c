@@ -191,6 +191,8 @@ static void sched_reduce(struct kymo_source *source, enum kymo_flush flush)
         reduce_rest(sched, complete_ns);
     if (flush)
         count_skips(sched);
+    if (flush >= KYMO_FLUSH_SNAPSHOT)
+        kymo_probe_note_new_cpus(sched->probe);
     kymo_sched_builder_flush(sched->builder, flush, complete_ns);
 }
 
@@ -241,7 +243,7 @@ static int ignore_ringing(KYMO_UNUSED void *context, KYMO_UNUSED void *data,
 
 static struct kymo_error *map_rings(struct sched *sched)
 {
-    sched->cpu_count = (unsigned)libbpf_num_possible_cpus();
+    sched->cpu_count = kymo_probe_cpus(sched->probe);
     sched->ring_records = kymo_probe_settings(sched->probe)->ring_records;
     sched->ring_size =
         sizeof(struct kymo_bpf_ring) + sched->ring_records * sizeof(struct kymo_bpf_event);

@@ -162,6 +162,8 @@ static void waits_reduce(struct kymo_source *source, enum kymo_flush flush)
     if (blocked.size)
         publish_blocked(waits, &blocked, records);
     report_loss(waits);
+    if (trace_ends)
+        kymo_probe_note_new_cpus(waits->probe);
     if (flush == KYMO_FLUSH_FINAL)
         conclude(waits);
 }
