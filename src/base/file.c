@@ -1,6 +1,13 @@
 #include "base/file.h"
 
+#include <limits.h>
+#include <linux/magic.h>
+#include <stdio.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
+
+/* In one path, as in the kernel. */
+#define LINKS_MAX 40
 
 struct kymo_error *kymo_file_read(int dir, const char *path, size_t limit, struct kymo_buffer *out)
 {
@@ -32,18 +39,46 @@ struct kymo_error *kymo_file_write(int dir, const char *path, const char *text)
     return NULL;
 }
 
+/*
+ * Replaces `*fd`, a link in `parent`, with where to go on from, and puts its text before `rest`.
+ * The kernel would follow every link that the text passes through, whoever made it.
+ */
+static bool enter_link(int parent, const char *name, int *fd, char rest[PATH_MAX])
+{
+    struct statfs system;
+    char text[PATH_MAX];
+    ssize_t size = readlinkat(*fd, "", text, sizeof(text));
+    if (size < 0 || fstatfs(*fd, &system) < 0)
+        return false;
+    kymo_close_fd(fd);
+    /* Those in /proc lead straight to an open file, which may have no path. */
+    if (system.f_type == PROC_SUPER_MAGIC)
+        return (*fd = openat(parent, name, O_PATH | O_CLOEXEC)) >= 0;
+    if ((size_t)size + strlen(rest) >= PATH_MAX) {
+        errno = ENAMETOOLONG;
+        return false;
+    }
+    memmove(rest + size, rest, strlen(rest) + 1);
+    memcpy(rest, text, (size_t)size);
+    return (*fd = openat(parent, *rest == '/' ? "/" : ".", O_PATH | O_CLOEXEC)) >= 0;
+}
+
 struct kymo_error *kymo_file_find(const char *path, int *out)
 {
-    KYMO_AUTO_FREE char *parts = strdup(path);
-    if (!parts)
-        return kymo_error_no_memory();
+    char rest[PATH_MAX], name[PATH_MAX];
+    if (snprintf(rest, sizeof(rest), "%s", path) >= PATH_MAX)
+        return kymo_error_from_errno(ENAMETOOLONG, "cannot open %s", path);
 
     KYMO_AUTO_CLOSE int fd = open(*path == '/' ? "/" : ".", O_PATH | O_CLOEXEC);
-    char *rest = NULL;
-    for (char *part = strtok_r(parts, "/", &rest); part; part = strtok_r(NULL, "/", &rest)) {
+    const char *part;
+    for (int links = 0; fd >= 0 && *(part = rest + strspn(rest, "/"));) {
+        size_t length = strcspn(part, "/");
+        *(char *)mempcpy(name, part, length) = '\0';
+        memmove(rest, part + length, strlen(part + length) + 1);
+
         KYMO_AUTO_CLOSE int parent = kymo_take_fd(&fd);
         struct stat status;
-        fd = openat(parent, part, O_PATH | O_NOFOLLOW | O_CLOEXEC);
+        fd = openat(parent, name, O_PATH | O_NOFOLLOW | O_CLOEXEC);
         if (fd < 0 || fstat(fd, &status) < 0)
             return kymo_error_from_errno(errno, "cannot open %s", path);
         if (!S_ISLNK(status.st_mode))
@@ -52,9 +87,10 @@ struct kymo_error *kymo_file_find(const char *path, int *out)
             return kymo_error_format(KYMO_ERROR_PERMISSION,
                                      "in %s, '%s' is another user's symbolic link; give the path "
                                      "that it leads to",
-                                     path, part);
-        close(fd);
-        fd = openat(parent, part, O_PATH | O_CLOEXEC);
+                                     path, name);
+        errno = ELOOP;
+        if (++links > LINKS_MAX || !enter_link(parent, name, &fd, rest))
+            return kymo_error_from_errno(errno, "cannot open %s", path);
     }
     if (fd < 0)
         return kymo_error_from_errno(errno, "cannot open %s", path);
