@@ -18,7 +18,7 @@
 #include "trace/writer.h"
 
 /* Longer command lines are cut. */
-#define KYMO_COMMAND_LIMIT ((size_t)4096)
+#define KYMO_COMMAND_LIMIT ((size_t)32768)
 
 /* The owner of a process that was gone, with its ancestors, before kymo could look. */
 #define KYMO_USER_UNKNOWN ((uid_t)-1)
