@@ -21,6 +21,7 @@ set_target_properties(kymo_command PROPERTIES OUTPUT_NAME kymo)
 target_link_libraries(kymo_command PRIVATE kymo_cli)
 # Binding at load leaves the table of library calls read-only, in a program that root runs.
 target_link_options(kymo_command PRIVATE LINKER:-z,relro,-z,now)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS allocations.c)
 file(STRINGS allocations.c wrapped REGEX "^WRAP")
 list(TRANSFORM wrapped REPLACE "^WRAP\\(([a-z_]+),.*" "LINKER:--wrap=\\1")
 target_link_options(kymo_command PRIVATE ${wrapped})

@@ -2,6 +2,8 @@
 
 #include <dwarf.h>
 
+#include "base/shortage.h"
+
 enum {
     X86_PC = 16,
     ARM_FP = 29,
@@ -166,8 +168,11 @@ static struct kymo_term compile_register(struct evaluation *evaluation, Dwarf_Fr
 bool kymo_cfi_compile(Dwarf_CFI *cfi, unsigned machine, uint64_t address, struct kymo_rule *out)
 {
     KYMO_AUTO_FREE Dwarf_Frame *frame = NULL;
-    if (!cfi || dwarf_cfi_addrframe(cfi, address, &frame) < 0)
+    errno = 0;
+    if (!cfi || dwarf_cfi_addrframe(cfi, address, &frame) < 0) {
+        kymo_shortage_note(errno);
         return false;
+    }
 
     struct evaluation evaluation = { .machine = machine, .address = address };
     bool is_signal = false, outermost = false, is_arm = machine == EM_AARCH64;

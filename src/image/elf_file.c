@@ -3,6 +3,8 @@
 #include <elfutils/libdwelf.h>
 #include <pthread.h>
 
+#include "base/shortage.h"
+
 #define MAX_SEGMENTS 1024
 #define MAX_NOTES (4 * KYMO_MIB)
 
@@ -32,7 +34,11 @@ Elf *kymo_elf_open(int fd)
     if (fd < 0 || has_extended_count(fd))
         return NULL;
 
+    /* libelf's codes are private, so only errno tells want of memory from a bad file. */
+    errno = 0;
     KYMO_AUTO_ELF Elf *elf = elf_begin(fd, ELF_C_READ, NULL);
+    if (!elf)
+        kymo_shortage_note(errno);
     size_t names;
     GElf_Shdr header;
     if (elf_kind(elf) != ELF_K_ELF ||
@@ -44,6 +50,8 @@ Elf *kymo_elf_open(int fd)
 
 void kymo_elf_close(Elf **elf)
 {
+    if (*elf && elf_errno())
+        kymo_shortage_note(errno);
     elf_end(KYMO_TAKE_PTR(*elf));
 }
 
@@ -54,8 +62,10 @@ Elf_Scn *kymo_elf_next_section(Elf *elf, Elf_Scn *previous, GElf_Shdr *header, c
     if (!gelf_getshdr(section, header) || elf_getshdrstrndx(elf, &names) < 0)
         return NULL;
     *name = elf_strptr(elf, names, header->sh_name);
-    if (!*name)
+    if (!*name) {
+        kymo_shortage_note(errno);
         *name = "";
+    }
     return section;
 }
 
@@ -65,6 +75,8 @@ Elf_Data *kymo_elf_data(Elf_Scn *section)
     if (!gelf_getshdr(section, &header) || header.sh_size > KYMO_ELF_MAX_TABLE)
         return NULL;
     Elf_Data *data = elf_getdata(section, NULL);
+    if (!data)
+        kymo_shortage_note(errno);
     return data && data->d_buf ? data : NULL;
 }
 

@@ -1,5 +1,6 @@
 #include "image/rules.h"
 
+#include "base/shortage.h"
 #include "image/cfi.h"
 
 /* What libdw keeps for a function it has looked up: its entry and a node of a search tree. */
@@ -91,6 +92,8 @@ static void load_rules(struct kymo_table *table, struct kymo_image *image)
     unsigned __int128 bytes = scan_sections(rules);
     if (bytes && bytes <= KYMO_ELF_MAX_TABLE)
         rules->cfi = dwarf_getcfi_elf(rules->elf);
+    if (rules->elf && !rules->cfi)
+        kymo_shortage_note(errno);
     rules->cfi_bytes = rules->cfi ? (size_t)bytes : 0;
     load_debug_frame(rules);
     elf_cntl(rules->elf, ELF_C_FDDONE);

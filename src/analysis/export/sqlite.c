@@ -78,6 +78,9 @@ static struct kymo_error *failure(const struct database *database)
 {
     if (KYMO_LIKELY(database->status == SQLITE_OK))
         return NULL;
+    int errnum = sqlite3_system_errno(database->handle);
+    if (database->status == SQLITE_CANTOPEN && errnum)
+        return kymo_error_from_errno(errnum, "cannot write %s", database->export->name);
     bool has_message = sqlite3_errcode(database->handle) == database->status;
     return kymo_error_format(KYMO_ERROR_OTHER, "cannot write %s: %s", database->export->name,
                              has_message ? sqlite3_errmsg(database->handle)
