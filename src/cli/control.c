@@ -7,6 +7,7 @@
 
 #include "base/hash.h"
 #include "cli/control_protocol.h"
+#include "recorder/foreign.h"
 
 #define CLIENTS_MAX 256
 
@@ -35,7 +36,7 @@ static void drop(struct client *client)
     LIST_REMOVE(client, link);
     client->control->client_count--;
     event_free(client->on_request);
-    close(client->fd);
+    kymo_foreign_hang_up(&client->fd);
     free(client);
 }
 
@@ -66,7 +67,7 @@ static void admit(struct kymo_control *control, int fd)
                                  : NULL;
     if (!event) {
         free(client);
-        close(fd);
+        kymo_foreign_hang_up(&fd);
         return;
     }
     *client = (struct client){ .control = control, .on_request = event, .fd = fd };
@@ -79,7 +80,7 @@ static void admit(struct kymo_control *control, int fd)
 static void on_connect(evutil_socket_t listener, KYMO_UNUSED short what, void *context)
 {
     struct kymo_control *control = context;
-    int fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    int fd = kymo_foreign_accept(listener);
     if (fd >= 0)
         admit(control, fd);
     else if (errno != EAGAIN && event_add(control->on_rested, &rest) == 0)
@@ -132,7 +133,7 @@ void kymo_control_destroy(struct kymo_control *control)
         event_free(control->on_connect);
     if (control->on_rested)
         event_free(control->on_rested);
-    close(control->fd);
+    kymo_foreign_hang_up(&control->fd);
     free(control);
 }
 

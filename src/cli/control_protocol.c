@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/units.h"
+#include "recorder/foreign.h"
 
 #define MESSAGE_MAX (128 * KYMO_KIB)
 
@@ -30,7 +31,8 @@ bool kymo_control_send(int fd, struct json_object *message)
 struct json_object *kymo_control_receive(int fd)
 {
     char text[MESSAGE_MAX + 1];
-    ssize_t size = TEMP_FAILURE_RETRY(recv(fd, text, MESSAGE_MAX, 0));
+    ssize_t size = TEMP_FAILURE_RETRY(
+        kymo_foreign_receive(fd, kymo_control_peer(fd), text, MESSAGE_MAX, NULL));
     if (size <= 0)
         return NULL;
     text[size] = '\0';

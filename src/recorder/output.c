@@ -1,6 +1,13 @@
 #include "recorder/output.h"
 
 #include "recorder/catalog.h"
+#include "recorder/clocks.h"
+
+static void write_clocks(struct kymo_output *output)
+{
+    if (!output->options.preamble->elsewhere)
+        kymo_clocks_write(&output->writer, &output->clocks_written);
+}
 
 struct kymo_error *kymo_output_init(struct kymo_output *output, int fd, const char *name,
                                     const struct kymo_output_options *options)
@@ -13,14 +20,18 @@ struct kymo_error *kymo_output_init(struct kymo_output *output, int fd, const ch
     };
     struct kymo_error *err = kymo_writer_init(&output->writer, fd, name, options->compression);
     output->writer.limit = options->limit;
-    if (!err)
-        kymo_preamble_write(options->preamble, &output->encoding);
-    return err;
+    output->writer.filter = options->filter;
+    if (err)
+        return err;
+    write_clocks(output);
+    kymo_preamble_write(options->preamble, &output->encoding);
+    return NULL;
 }
 
 void kymo_output_advance(struct kymo_output *output, uint64_t watermark_ns)
 {
     struct kymo_writer *writer = &output->writer;
+    write_clocks(output);
     if (output->options.catalog)
         kymo_catalog_write_changes(output->options.catalog, output->options.from_ns, writer,
                                    &output->catalog_version);

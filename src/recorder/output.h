@@ -1,7 +1,7 @@
 /*
  * One trace being written: turns blocks into packets, and holds the encoders' state.
  *
- * Ownership: the descriptor, its name, the preamble and the catalog are borrowed.
+ * Ownership: the descriptor, its name, the preamble, the catalog and the filter are borrowed.
  * Threads: one at a time, not necessarily the loop's.
  */
 #pragma once
@@ -14,6 +14,7 @@ struct kymo_output_options {
     struct kymo_catalog *catalog; /* or NULL */
     uint64_t limit;               /* on the trace's bytes, or 0 */
     enum kymo_compression compression;
+    const struct kymo_filter *filter; /* or NULL */
     uint64_t from_ns;
     bool is_window; /* of a longer history, so that what precedes it is not loss */
     /* By source: where its data starts, if that is after `from_ns`. */
@@ -33,7 +34,7 @@ struct kymo_output {
     struct kymo_output_options options;
     struct kymo_encoding encoding;
     KYMO_ARRAY(struct kymo_encoder_slot) encoders;
-    uint64_t catalog_version, watermark_ns, last_ns;
+    uint64_t clocks_written, catalog_version, watermark_ns, last_ns;
     bool ended;
 };
 

@@ -51,35 +51,6 @@ bool kymo_preamble_lists(const struct kymo_preamble *preamble, unsigned source,
     return type && (!type->only_if_fed || counts.events || counts.lost);
 }
 
-static void write_clocks(struct kymo_writer *writer)
-{
-    static const struct {
-        clockid_t clock;
-        unsigned id;
-    } clocks[] = {
-        { CLOCK_BOOTTIME, PB_CLOCK_BOOTTIME },
-        { CLOCK_REALTIME, PB_CLOCK_REALTIME },
-        { CLOCK_MONOTONIC, PB_CLOCK_MONOTONIC },
-        { CLOCK_MONOTONIC_RAW, PB_CLOCK_MONOTONIC_RAW },
-    };
-    uint64_t readings[KYMO_COUNT(clocks)];
-    for (size_t i = 0; i < KYMO_COUNT(clocks); i++)
-        readings[i] = kymo_clock_read(clocks[i].clock);
-
-    struct kymo_buffer *out = &writer->packets;
-    size_t packet = kymo_packet_begin(writer, KYMO_SEQUENCE_PLAIN, 0);
-    size_t snapshot = kymo_proto_begin(out, PB_PACKET_CLOCK_SNAPSHOT);
-    for (size_t i = 0; i < KYMO_COUNT(clocks); i++) {
-        size_t clock = kymo_proto_begin(out, PB_SNAPSHOT_CLOCK);
-        kymo_proto_uint(out, PB_CLOCK_ID, clocks[i].id);
-        kymo_proto_uint(out, PB_CLOCK_TIMESTAMP, readings[i]);
-        kymo_proto_end(out, clock);
-    }
-    kymo_proto_uint(out, PB_SNAPSHOT_PRIMARY_CLOCK, PB_CLOCK_BOOTTIME);
-    kymo_proto_end(out, snapshot);
-    kymo_packet_end(writer, packet);
-}
-
 /* Without the kernel's release, Perfetto misreads the states of threads. */
 static void write_system(const struct utsname *system, struct kymo_writer *writer)
 {
@@ -153,12 +124,10 @@ void kymo_own_event_write(struct kymo_encoding *encoding, const char *name, uint
 void kymo_preamble_write(const struct kymo_preamble *preamble, struct kymo_encoding *encoding)
 {
     struct utsname system;
-    if (preamble->elsewhere) {
+    if (preamble->elsewhere)
         system = *preamble->elsewhere;
-    } else {
+    else
         uname(&system);
-        write_clocks(encoding->writer);
-    }
     write_system(&system, encoding->writer);
     encoding->own_track_uuid = kymo_writer_new_uuid(encoding->writer);
     kymo_track_describe(encoding->writer, encoding->own_track_uuid, 0, "kymo");

@@ -1,4 +1,4 @@
-/* What opens every trace: clocks, the machine, and what was recorded (docs/trace-format.md). */
+/* What opens every trace: the machine, and what was recorded (docs/trace-format.md). */
 #pragma once
 
 #include <sys/utsname.h>

@@ -1,4 +1,5 @@
 /* CloneSession: flushes a session, then gives the caller a copy that shares its blocks. */
+#include "recorder/foreign.h"
 #include "serve/registry.h"
 #include "serve/triggers.h"
 
@@ -59,7 +60,8 @@ void kymo_consumer_clone(struct kymo_ipc_call call, const void *message)
 {
     const struct kymo_cursor *bytes = message;
     struct kymo_consumer *consumer = call.peer->state;
-    kymo_close_fd(&(int){ kymo_ipc_take_fd(call.peer) }); /* a clone is always read out */
+    /* A clone is always read out. */
+    kymo_foreign_close(&(int){ kymo_ipc_take_fd(call.peer) }, call.peer->user);
     if (consumer->served || consumer->clone.peer) {
         reply(call, kymo_error_format(KYMO_ERROR_INVALID, "clone through a new connection"));
         return;

@@ -47,6 +47,8 @@ static bool is_set(const ProtobufCMessage *message, const ProtobufCFieldDescript
     case PROTOBUF_C_TYPE_MESSAGE:
     case PROTOBUF_C_TYPE_STRING:
         return *(void *const *)value;
+    case PROTOBUF_C_TYPE_BYTES:
+        return ((const ProtobufCBinaryData *)value)->len;
     case PROTOBUF_C_TYPE_DOUBLE:
         return *(const double *)value != 0;
     case PROTOBUF_C_TYPE_INT64:
@@ -209,6 +211,14 @@ static struct kymo_error *check_source(const Kymo__Tc__TraceConfig *config, size
     return NULL;
 }
 
+static struct kymo_error *check_pattern_count(size_t count, const char *field)
+{
+    if (count > KYMO_CONFIG_PATTERNS_MAX)
+        return kymo_error_format(KYMO_ERROR_LIMIT, "give %s at most %d times in all", field,
+                                 KYMO_CONFIG_PATTERNS_MAX);
+    return NULL;
+}
+
 static struct kymo_error *check_triggers(const Kymo__Tc__TraceConfig *config)
 {
     Kymo__Tc__Triggers__Mode mode = kymo_config_trigger_mode(config);
@@ -222,7 +232,35 @@ static struct kymo_error *check_triggers(const Kymo__Tc__TraceConfig *config)
         return INVALID("with triggers, give trigger_timeout_ms in place of duration_ms");
     if (config->trigger_config->n_triggers > KYMO_CONFIG_TRIGGERS_MAX)
         return INVALID("use at most %d triggers", KYMO_CONFIG_TRIGGERS_MAX);
-    return NULL;
+    size_t patterns = 0;
+    for (size_t i = 0; i < config->trigger_config->n_triggers; i++)
+        patterns += config->trigger_config->triggers[i]->producer_name_regex != NULL;
+    return check_pattern_count(patterns, "producer_name_regex");
+}
+
+struct kymo_error *kymo_config_check_patterns(const Kymo__Tc__TraceConfig *config)
+{
+    size_t patterns = 0;
+    for (size_t i = 0; i < config->n_data_sources; i++)
+        patterns += config->data_sources[i]->n_producer_name_regex_filter;
+    return check_pattern_count(patterns, "producer_name_regex_filter");
+}
+
+struct kymo_error *kymo_config_filter(const Kymo__Tc__TraceConfig *config, struct kymo_filter **out)
+{
+    const Kymo__Tc__TraceFilter *filter = config->trace_filter;
+    if (!filter)
+        return NULL;
+    /* A warning would not do: the trace would hold what the filter was to keep private. */
+    if (filter->string_filter_chain || filter->string_filter_chain_v54 ||
+        filter->bytecode_overlay_v54.len || filter->base.n_unknown_fields)
+        return kymo_error_format(
+            KYMO_ERROR_UNSUPPORTED,
+            "of a trace_filter, kymo applies only bytecode and bytecode_v2; it "
+            "cannot redact strings, so have the bytecode drop them");
+    ProtobufCBinaryData code = filter->bytecode_v2.len ? filter->bytecode_v2 : filter->bytecode;
+    struct kymo_error *err = kymo_filter_create(kymo_cursor_over(code.data, code.len), out);
+    return err ? kymo_error_wrap(err, "trace_filter") : NULL;
 }
 
 struct kymo_error *kymo_config_check(const Kymo__Tc__TraceConfig *config)
@@ -233,15 +271,10 @@ struct kymo_error *kymo_config_check(const Kymo__Tc__TraceConfig *config)
         config->n_data_sources > KYMO_CONFIG_SOURCES_MAX)
         return kymo_error_format(KYMO_ERROR_LIMIT, "use at most %d buffers and %d data sources",
                                  KYMO_PORT_BUFFERS_MAX, KYMO_CONFIG_SOURCES_MAX);
-    /* A warning would not do: the trace would hold what the filter was to keep private. */
-    if (config->trace_filter)
-        return kymo_error_format(
-            KYMO_ERROR_UNSUPPORTED,
-            "kymo cannot apply a trace_filter; remove it to record everything");
     for (size_t i = 0; i < config->n_buffers; i++)
         if (!config->buffers[i]->size_kb)
             return INVALID("buffer %zu is empty; give it a size_kb", i);
-    struct kymo_error *err = check_triggers(config);
+    struct kymo_error *err = check_triggers(config) ?: kymo_config_check_patterns(config);
     for (size_t i = 0; !err && i < config->n_data_sources; i++)
         err = check_source(config, i);
     return err;

@@ -6,11 +6,13 @@
 #include "base/intern.h"
 #include "base/units.h"
 #include "config.pb-c.h"
+#include "trace/filter.h"
 #include "trace/writer.h"
 
 #define KYMO_CONFIG_BYTES_MAX KYMO_MIB
 #define KYMO_CONFIG_SOURCES_MAX 256
 #define KYMO_CONFIG_TRIGGERS_MAX 256
+#define KYMO_CONFIG_PATTERNS_MAX 64   /* among data sources, and as many among triggers */
 #define KYMO_CONFIG_PERIOD_MS_MIN 100 /* of writes, flushes and clearing */
 #define KYMO_WARNINGS_MAX 64
 
@@ -25,6 +27,13 @@ void kymo_config_destroy(Kymo__Tc__TraceConfig *config);
 
 /* Refuses a config that cannot be recorded. The functions below take only one that can. */
 struct kymo_error *kymo_config_check(const Kymo__Tc__TraceConfig *config);
+
+/* The part of that check that bounds the patterns of data sources. */
+struct kymo_error *kymo_config_check_patterns(const Kymo__Tc__TraceConfig *config);
+
+/* Leaves `*out` alone if there is no trace_filter. */
+struct kymo_error *kymo_config_filter(const Kymo__Tc__TraceConfig *config,
+                                      struct kymo_filter **out);
 
 /* The index of the buffer that a data source writes to. */
 size_t kymo_config_buffer_of(const Kymo__Tc__TraceConfig *config, const Kymo__Tc__Source *source);

@@ -94,13 +94,12 @@ void kymo_consumer_update(struct kymo_consumer *consumer)
 
 static struct kymo_error *begin_session(struct kymo_consumer *consumer, ProtobufCBinaryData bytes)
 {
-    KYMO_AUTO_CLOSE int fd = kymo_ipc_take_fd(consumer->peer);
     if (consumer->served || consumer->clone.peer)
         return kymo_error_format(KYMO_ERROR_INVALID,
                                  "this connection has a session already; free its buffers first");
     Kymo__Tc__TraceConfig *config;
     struct kymo_error *err = kymo_config_unpack(bytes.data, bytes.len, &config);
-    err = err ?: kymo_served_create(consumer, config, kymo_take_fd(&fd));
+    err = err ?: kymo_served_create(consumer, config, kymo_ipc_take_fd(consumer->peer));
     if (err)
         return err;
     consumer->service->started++;
@@ -132,6 +131,26 @@ static void on_start(struct kymo_ipc_call call, KYMO_UNUSED const void *request)
         kymo_tracing_start(tracing);
         kymo_ipc_reply(call, NULL);
     }
+}
+
+static void on_change(struct kymo_ipc_call call, const void *message)
+{
+    const Kymo__Cp__Change *request = message;
+    struct kymo_tracing *tracing = tracing_of(call);
+    if (!tracing)
+        return;
+    Kymo__Tc__TraceConfig *config;
+    struct kymo_error *err = kymo_config_unpack(request->config.data, request->config.len, &config);
+    err = err ?: kymo_tracing_change(tracing, config);
+    if (err) {
+        kymo_warn(&tracing->warnings, "cannot change the config: %s", err->message);
+        kymo_ipc_fail(call);
+    } else {
+        kymo_ipc_reply(call, NULL);
+    }
+    kymo_tracing_poke(tracing);
+    kymo_config_destroy(config);
+    kymo_error_destroy(err);
 }
 
 static void on_disable(struct kymo_ipc_call call, KYMO_UNUSED const void *request)
@@ -311,6 +330,7 @@ static void on_drained(struct kymo_ipc_peer *peer)
 static const struct kymo_ipc_method methods[] = {
     { "EnableTracing", &kymo__cp__enable__descriptor, on_enable },
     { "StartTracing", NULL, on_start },
+    { "ChangeTraceConfig", &kymo__cp__change__descriptor, on_change },
     { "DisableTracing", NULL, on_disable },
     { "Flush", &kymo__cp__flush__descriptor, on_flush },
     { "ReadBuffers", NULL, on_read },

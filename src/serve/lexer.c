@@ -86,11 +86,12 @@ static bool read_escape(const char **at, struct kymo_buffer *out)
     char letter = **at;
     const char *simple = letter ? strchr(letters, letter) : NULL;
     bool is_unicode = letter == 'u' || letter == 'U';
-    *at += simple || is_unicode || letter == 'x';
-    long code = simple          ? meanings[simple - letters]
-                : is_unicode    ? read_code_point(at, letter == 'u' ? 4 : 8)
-                : letter == 'x' ? read_digits(at, 16, 1, 2)
-                                : read_digits(at, 8, 1, 3);
+    bool is_hex = letter == 'x' || letter == 'X';
+    *at += simple || is_unicode || is_hex;
+    long code = simple       ? meanings[simple - letters]
+                : is_unicode ? read_code_point(at, letter == 'u' ? 4 : 8)
+                : is_hex     ? read_digits(at, 16, 1, 2)
+                             : read_digits(at, 8, 1, 3);
     if (code >= 0 && is_unicode)
         append_code_point(out, code);
     else

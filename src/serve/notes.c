@@ -197,6 +197,7 @@ struct kymo_output_options kymo_tracing_output(struct kymo_tracing *tracing)
         .catalog = tracing->probes ? kymo_recorder_catalog(tracing->probes->recorder) : NULL,
         .limit = config->write_into_file ? config->max_file_size_bytes : 0,
         .compression = kymo_config_compression(config),
+        .filter = tracing->filter,
         .from_ns = tracing->start_ns,
         .is_window = !config->write_into_file || tracing->triggers,
     };

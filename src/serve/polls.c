@@ -195,6 +195,8 @@ struct kymo_error *kymo_machine_polls_create(struct kymo_recorder *recorder,
     all[KYMO_MACHINE_DISKSTATS].period_ms = config->diskstat_period_ms;
     for (size_t i = KYMO_MACHINE_CPU_PRESSURE; i <= KYMO_MACHINE_MEMORY_PRESSURE; i++)
         all[i].period_ms = config->psi_period_ms;
+    if (config->psi_period_ms && polls->machine.fds[KYMO_MACHINE_CPU_PRESSURE] < 0)
+        kymo_warn(warnings, "ignoring psi_period_ms: there is no /proc/pressure; boot with psi=1");
     if (!choose_keys(&all[KYMO_MACHINE_MEMINFO], &kymo__tc__meminfo__descriptor,
                      (const int *)config->meminfo_counters, config->n_meminfo_counters) ||
         !choose_keys(&all[KYMO_MACHINE_VMSTAT], &kymo__tc__vmstat__descriptor,

@@ -93,8 +93,21 @@ static struct kymo_error *create_events(struct builder *builder)
     for (size_t i = 0; i < set.count; i++)
         requests[i].patterns = set.items[i].name;
     struct kymo_events_options options = { requests, set.count, false };
-    options.has_sched = kymo_event_set_find(&set, "sched/sched_switch") && add_sched(builder);
+    /* A filter that allows switches need not allow their compact form. */
+    options.has_sched = kymo_event_set_find(&set, "sched/sched_switch") &&
+                        !builder->plan->config->trace_filter && add_sched(builder);
     return kymo_events_create(builder->probes->recorder, &options, &builder->made);
+}
+
+/* A source of its own, so that the events are recorded even if this cannot be. */
+static struct kymo_error *create_graph(struct builder *builder, const Kymo__Tc__Ftrace *config)
+{
+    const struct kymo_graph_options graph = {
+        config->function_filters,         config->function_graph_roots,
+        config->n_function_filters,       config->n_function_graph_roots,
+        config->function_graph_max_depth,
+    };
+    return kymo_events_create_graph(builder->probes->recorder, &graph, &builder->made);
 }
 
 /* How exact a pattern is. An exact name outranks a glob, and that a bare star. */
@@ -193,6 +206,8 @@ static void add_sources(struct builder *builder)
         add(builder, KYMO_PROBE_TRACK_EVENT, create_spans(builder, source->track_event_config));
     if (builder->plan->events.count)
         add(builder, KYMO_PROBE_FTRACE, create_events(builder));
+    if (builder->plan->graph)
+        add(builder, KYMO_PROBE_FTRACE, create_graph(builder, builder->plan->graph));
     if ((source = wanted[KYMO_PROBE_PERF]))
         add(builder, KYMO_PROBE_PERF, create_stacks(builder, source->perf_event_config));
     if ((source = wanted[KYMO_PROBE_SYS_STATS]) && source->sys_stats_config)

@@ -30,6 +30,7 @@ struct kymo_probe_plan {
     const Kymo__Tc__TraceConfig *config;
     const Kymo__Tc__Source *sources[KYMO_PROBES]; /* NULL where it is not wanted */
     KYMO_ARRAY(const char *) events;              /* of every linux.ftrace */
+    const Kymo__Tc__Ftrace *graph;                /* the first that asks for the function graph */
 };
 
 struct kymo_probes {

@@ -101,6 +101,8 @@ static struct kymo_error *plan_probe(struct kymo_tracing *tracing, enum kymo_pro
         history->limit = KYMO_MAX(history->limit, KYMO_TRACING_PROBE_BUFFER_MIN);
 
     const Kymo__Tc__Ftrace *ftrace = probe == KYMO_PROBE_FTRACE ? source->ftrace_config : NULL;
+    if (ftrace && ftrace->enable_function_graph && !plan->graph)
+        plan->graph = ftrace;
     for (size_t i = 0; ftrace && i < ftrace->n_ftrace_events; i++)
         if (!KYMO_ARRAY_PUSH(&plan->events, ftrace->ftrace_events[i]))
             return kymo_error_no_memory();
@@ -143,5 +145,59 @@ struct kymo_error *kymo_tracing_request_sources(struct kymo_tracing *tracing,
                           ? " under the producer names given"
                           : "");
     }
+    return err;
+}
+
+static Kymo__Tc__DataSource *take_entry(Kymo__Tc__TraceConfig *config, const char *name,
+                                        bool *taken)
+{
+    for (size_t i = 0; i < config->n_data_sources; i++) {
+        const Kymo__Tc__Source *source = config->data_sources[i]->config;
+        if (!taken[i] && source && source->name && !strcmp(source->name, name)) {
+            taken[i] = true;
+            return config->data_sources[i];
+        }
+    }
+    return NULL;
+}
+
+static struct kymo_error *change_entry(struct kymo_tracing *tracing, size_t index,
+                                       Kymo__Tc__DataSource *wanted)
+{
+    struct kymo_port_request request = request_for(wanted);
+    enum kymo_probe probe;
+    struct kymo_error *err = find_probe(wanted, &probe);
+    if (err || (err = kymo_port_recording_refilter(tracing->producers, index, &request)))
+        return err;
+    if (probe < KYMO_PROBES && !tracing->plan.sources[probe] &&
+        !kymo_port_recording_is_served(tracing->producers, index))
+        kymo_warn(&tracing->warnings, "kymo's own %s cannot join a session that has begun",
+                  request.name);
+
+    /* The sections stay where they are, since the probes have borrowed them. */
+    Kymo__Tc__DataSource *entry = tracing->config->data_sources[index], old = *entry;
+    *entry = *wanted;
+    *wanted = old;
+    wanted->config = entry->config;
+    entry->config = old.config;
+    return NULL;
+}
+
+struct kymo_error *kymo_tracing_change(struct kymo_tracing *tracing, Kymo__Tc__TraceConfig *config)
+{
+    if (tracing->stage > KYMO_TRACING_STARTED || !tracing->producers)
+        return kymo_error_format(KYMO_ERROR_INVALID, "the session has stopped");
+    if (config->n_data_sources != tracing->config->n_data_sources)
+        return kymo_error_format(KYMO_ERROR_INVALID, "it must have the same data sources");
+    Kymo__Tc__DataSource *wanted[KYMO_CONFIG_SOURCES_MAX];
+    bool taken[KYMO_CONFIG_SOURCES_MAX] = { 0 };
+    for (size_t i = 0; i < config->n_data_sources; i++) {
+        const char *name = tracing->config->data_sources[i]->config->name;
+        if (!(wanted[i] = take_entry(config, name, taken)))
+            return kymo_error_format(KYMO_ERROR_INVALID, "it lacks the data source %s", name);
+    }
+    struct kymo_error *err = kymo_config_check_patterns(config);
+    for (size_t i = 0; !err && i < config->n_data_sources; i++)
+        err = change_entry(tracing, i, wanted[i]);
     return err;
 }

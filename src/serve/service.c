@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include "base/file.h"
+#include "recorder/foreign.h"
 #include "serve/registry.h"
 #include "serve/triggers.h"
 
@@ -10,7 +11,7 @@ static void destroy_served(struct kymo_served *served)
 {
     kymo_readout_deinit(&served->readout);
     kymo_tracing_destroy(served->tracing);
-    kymo_close_fd(&served->fd);
+    kymo_foreign_close(&served->fd, served->user);
     free(served->key);
     free(served);
 }
@@ -89,7 +90,7 @@ static struct kymo_error *create_output(const struct kymo_consumer *consumer, co
     struct kymo_error *err = folder ? kymo_file_find(folder, &dir) : kymo_error_no_memory();
     if (err)
         return kymo_error_wrap(err, "cannot create %s", path);
-    kymo_close_fd(fd);
+    kymo_foreign_close(fd, consumer->peer->user);
     *fd = openat(dir, basename(path), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
     return *fd < 0 ? kymo_error_from_errno(errno, "cannot create %s", path) : NULL;
 }
@@ -99,14 +100,15 @@ static struct kymo_error *choose_file(const struct kymo_consumer *consumer,
                                       const Kymo__Tc__TraceConfig *config, int *fd)
 {
     if (!config->write_into_file) {
-        kymo_close_fd(fd);
+        kymo_foreign_close(fd, consumer->peer->user);
         return NULL;
     }
     if (config->output_path && *config->output_path)
         return create_output(consumer, config->output_path, fd);
     /* A pipe that nobody reads would keep the session from ever ending. */
-    struct stat status;
-    if (*fd < 0 || fstat(*fd, &status) < 0 || !S_ISREG(status.st_mode))
+    struct statx status;
+    if (*fd < 0 || statx(*fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &status) < 0 ||
+        !S_ISREG(status.stx_mode))
         return kymo_error_format(KYMO_ERROR_INVALID,
                                  "write_into_file needs a regular file; name one with -o");
     return NULL;
@@ -198,7 +200,7 @@ struct kymo_error *kymo_served_create(struct kymo_consumer *consumer, Kymo__Tc__
     struct kymo_served *served = err ? NULL : prepare(consumer, &options);
     if (!served) {
         kymo_config_destroy(config);
-        kymo_close_fd(&fd);
+        kymo_foreign_close(&fd, consumer->peer->user);
         return err ?: kymo_error_no_memory();
     }
     served->fd = fd;

@@ -1,7 +1,5 @@
 #include "serve/sockets.h"
 
-#include <fcntl.h>
-
 #include "sources/perfetto/ipc.h"
 
 static const struct {
@@ -21,7 +19,8 @@ struct kymo_error *kymo_service_socket_open(struct kymo_service_socket *socket,
     if (!name)
         name = access("/run/perfetto/", X_OK) ? places[side].in_tmp : places[side].in_run;
     mode_t mode = side == KYMO_SOCKET_PRODUCER ? 0666 : group ? 0660 : 0600;
-    struct kymo_error *err = kymo_ipc_listen(name, mode, listener);
+    struct kymo_error *err =
+        kymo_ipc_listen(name, mode, group ? *group : KYMO_IPC_NO_GROUP, listener);
     if (err && err->errnum == EADDRINUSE) {
         kymo_error_destroy(err);
         return kymo_error_format(KYMO_ERROR_OTHER,
@@ -29,17 +28,14 @@ struct kymo_error *kymo_service_socket_open(struct kymo_service_socket *socket,
                                  "another path",
                                  name, places[side].variable);
     }
-    if (err)
-        return err;
-    socket->name = name;
-    if (group && *name != '@' && fchownat(AT_FDCWD, name, (uid_t)-1, *group, AT_SYMLINK_NOFOLLOW))
-        return kymo_error_from_errno(errno, "cannot give %s to group %u", name, *group);
-    return NULL;
+    if (!err)
+        socket->name = name;
+    return err;
 }
 
 void kymo_service_socket_close(struct kymo_service_socket *socket)
 {
-    if (socket->name && *socket->name != '@')
-        unlink(socket->name);
+    if (socket->name)
+        kymo_ipc_unlink(socket->name);
     socket->name = NULL;
 }

@@ -93,6 +93,16 @@ static void parse_enum(struct parser *parser, const ProtobufCFieldDescriptor *fi
                     "%s has no value '%.64s'; did you mean %s?", field->name, word, nearest.best);
 }
 
+static void parse_string(struct parser *parser, const ProtobufCFieldDescriptor *field)
+{
+    struct kymo_lexer *lexer = &parser->lexer;
+    if (lexer->kind != KYMO_TOKEN_STRING)
+        expected(parser, "a string in quotes", field);
+    else if (field->type == PROTOBUF_C_TYPE_STRING && strlen(token(parser)) < lexer->value.size)
+        kymo_lexer_fail(lexer, lexer->start, "%s cannot hold a NUL; remove it", field->name);
+    kymo_proto_bytes(parser->out, field->id, lexer->value.data, lexer->value.size);
+}
+
 static void parse_scalar(struct parser *parser, const ProtobufCFieldDescriptor *field)
 {
     struct kymo_lexer *lexer = &parser->lexer;
@@ -100,10 +110,8 @@ static void parse_scalar(struct parser *parser, const ProtobufCFieldDescriptor *
         kymo_lexer_accept(lexer, '-');
         if (lexer->kind != KYMO_TOKEN_WORD && lexer->kind != KYMO_TOKEN_STRING)
             kymo_lexer_expected(lexer, "a value");
-    } else if (field->type == PROTOBUF_C_TYPE_STRING) {
-        if (lexer->kind != KYMO_TOKEN_STRING)
-            expected(parser, "a string in quotes", field);
-        kymo_proto_bytes(parser->out, field->id, lexer->value.data, lexer->value.size);
+    } else if (field->type == PROTOBUF_C_TYPE_STRING || field->type == PROTOBUF_C_TYPE_BYTES) {
+        parse_string(parser, field);
     } else if (field->type == PROTOBUF_C_TYPE_MESSAGE) {
         expected(parser, "'{'", field);
     } else if (field->type == PROTOBUF_C_TYPE_ENUM) {

@@ -3,6 +3,7 @@
 #include <event2/event.h>
 #include <sys/random.h>
 
+#include "recorder/clocks.h"
 #include "serve/tracing_file.h"
 #include "serve/triggers.h"
 
@@ -299,8 +300,9 @@ static struct kymo_error *set_up(struct kymo_tracing *tracing)
                   options->loop, -1, i >= KYMO_TIMER_FLUSH ? EV_PERSIST : 0, on_timer, tracing)))
             return kymo_error_no_memory();
     tracing->packet_stats = calloc(config->n_buffers, sizeof(*tracing->packet_stats));
-    return tracing->packet_stats ? kymo_store_init(&tracing->store, config)
-                                 : kymo_error_no_memory();
+    if (!tracing->packet_stats)
+        return kymo_error_no_memory();
+    return kymo_config_filter(config, &tracing->filter) ?: kymo_store_init(&tracing->store, config);
 }
 
 /* Takes the config. NULL when out of memory. */
@@ -322,6 +324,7 @@ struct kymo_error *kymo_tracing_create(const struct kymo_tracing_options *option
     if (!tracing)
         return kymo_error_no_memory();
     struct kymo_error *err = set_up(tracing);
+    err = err ?: kymo_clock_watch_create(options->loop, &tracing->clock_watch);
     if (!err) {
         kymo_config_find_gaps(&config->base, &tracing->warnings);
         struct kymo_port_recording_options callbacks = {
@@ -394,6 +397,8 @@ void kymo_tracing_destroy(struct kymo_tracing *tracing)
     kymo_tracing_close(tracing);
     kymo_bell_deinit(&tracing->stream_ended);
     kymo_triggers_destroy(tracing->triggers);
+    kymo_clock_watch_destroy(tracing->clock_watch);
+    kymo_filter_destroy(tracing->filter);
     kymo_store_deinit(&tracing->store);
     kymo_probes_unref(tracing->probes);
     for (size_t i = 0; i < KYMO_TIMERS; i++)

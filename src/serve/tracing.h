@@ -85,6 +85,8 @@ struct kymo_tracing {
 
     /* Private to this folder. */
     struct kymo_tracing_options options;
+    struct kymo_filter *filter;
+    struct event *clock_watch;
     struct kymo_store store;
     struct kymo_port_recording *producers;
     struct kymo_probe_plan plan;
@@ -122,6 +124,9 @@ struct kymo_error *kymo_tracing_prepare(struct kymo_tracing *tracing);
 
 /* Does nothing unless it is configured. A failure ends the session. */
 void kymo_tracing_start(struct kymo_tracing *tracing);
+
+/* Follows the filters of producers in `config`, and leaves the old ones there. */
+struct kymo_error *kymo_tracing_change(struct kymo_tracing *tracing, Kymo__Tc__TraceConfig *config);
 
 /* Returns a ticket: see `flushes_done`. A timeout of 0 takes the config's. */
 uint64_t kymo_tracing_flush(struct kymo_tracing *tracing, uint32_t timeout_ms, uint64_t flags);

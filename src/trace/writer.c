@@ -29,6 +29,7 @@ struct kymo_error *kymo_writer_init(struct kymo_writer *writer, int fd, const ch
 void kymo_writer_deinit(struct kymo_writer *writer)
 {
     kymo_buffer_deinit(&writer->packets);
+    kymo_buffer_deinit(&writer->filtered);
     kymo_buffer_deinit(&writer->compressed);
     kymo_buffer_deinit(&writer->kept);
     libdeflate_free_compressor(writer->deflate);
@@ -37,10 +38,9 @@ void kymo_writer_deinit(struct kymo_writer *writer)
     *writer = (struct kymo_writer){ 0 };
 }
 
-/* Makes `compressed` one packet that holds all of `packets`. */
-static void compress(struct kymo_writer *writer)
+/* Makes `compressed` one packet that holds all of `in`. */
+static void compress(struct kymo_writer *writer, const struct kymo_buffer *in)
 {
-    const struct kymo_buffer *in = &writer->packets;
     struct kymo_buffer *out = &writer->compressed;
     out->size = 0;
     size_t packet = kymo_proto_begin(out, PB_TRACE_PACKET);
@@ -92,8 +92,14 @@ static size_t fitting_size(const struct kymo_buffer *batch, size_t room)
 static struct kymo_error *write_batch(struct kymo_writer *writer)
 {
     struct kymo_buffer *batch = &writer->packets;
+    if (writer->filter && !batch->failed) {
+        writer->filtered.size = 0;
+        kymo_filter_apply(writer->filter, kymo_cursor_over(batch->data, batch->size),
+                          &writer->filtered);
+        batch = &writer->filtered;
+    }
     if (batch->size && !batch->failed && (writer->deflate || writer->zstd)) {
-        compress(writer);
+        compress(writer, batch);
         batch = &writer->compressed;
     }
     if (batch->failed)

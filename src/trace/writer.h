@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/units.h"
 #include "trace/fields.h"
+#include "trace/filter.h"
 #include "trace/proto.h"
 
 enum kymo_compression {
@@ -29,7 +30,8 @@ enum kymo_compression {
 struct kymo_writer {
     struct kymo_buffer packets;
     uint64_t bytes_written;
-    uint64_t limit;          /* if set, the packet that would pass it fails as KYMO_ERROR_LIMIT */
+    uint64_t limit; /* if set, the packet that would pass it fails as KYMO_ERROR_LIMIT */
+    const struct kymo_filter *filter; /* borrowed; if set, only what it allows is written */
     struct kymo_buffer kept; /* with a descriptor of -1, batches gather here for the owner */
 
     /* The rest is private. */
@@ -37,7 +39,7 @@ struct kymo_writer {
     const char *name;
     struct libdeflate_compressor *deflate;
     struct ZSTD_CCtx_s *zstd;
-    struct kymo_buffer compressed;
+    struct kymo_buffer filtered, compressed;
     struct kymo_error *failure;
     uint32_t last_sequence;
     uint64_t last_uuid;

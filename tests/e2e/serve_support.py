@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from harness import peer, program, run, start, wait_until
-from perfetto_mock import FLUSH, STOP, Producer, connect, fields, pb
+from perfetto_mock import FLUSH, STOP, Producer, connect, fields, pb, varint
 
 BUFFER = "buffers { size_kb: 8192 } "
 EVENTS = 'data_sources { config { name: "track_event" } } '
@@ -14,6 +14,25 @@ EVENTS = 'data_sources { config { name: "track_event" } } '
 
 def source(name, more=""):
     return f'data_sources {{ config {{ name: "{name}" {more} }} }} '
+
+
+def bytecode(*messages):
+    """A trace_filter. A message lists what it allows: numbers, ranges, and (number, message)."""
+    words = []
+    for message in messages:
+        for rule in message:
+            words += ([rule << 3 | 1] if isinstance(rule, int)
+                      else [rule.start << 3 | 2, len(rule)] if isinstance(rule, range)
+                      else [rule[0] << 3 | 3, rule[1]])
+        words.append(0)
+    checksum = 0xcbf29ce484222325
+    for byte in b"".join(word.to_bytes(4, "little") for word in words):
+        checksum = (checksum ^ byte) * 0x100000001b3 % 2**32
+    return b"".join(map(varint, [*words, checksum]))
+
+
+def escaped(data):
+    return "".join(f"\\{byte:03o}" for byte in data)
 
 
 class Daemon:

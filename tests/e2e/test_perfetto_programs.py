@@ -385,3 +385,35 @@ def test_a_wrapped_ring_is_never_blank():
     dump.assert_healthy()
     assert names(dump).keys() == {"tick", "last"}
     assert 600 < names(dump)["tick"] < 1024
+
+
+def test_slow_spans_on_a_shared_track():
+    """Another span's end, read earlier, is not taken for this one's."""
+    session = watch("--on", "slow=request:10s")
+    producer = session.connect().offer()
+    one, other = Thread(producer), Thread(producer)
+    began_ns, first, second = mock.now() - 25 * 10**9, (11, 1 << 60), (11, 2 << 60)
+    one.event(BEGIN, "other", began_ns, second)
+    one.event(END, None, began_ns + 1000, second)
+    one.event(BEGIN, "other", began_ns + 19 * 10**9, first)
+    one.event(END, None, began_ns + 20 * 10**9, first)
+    one.commit()
+    other.event(BEGIN, "request", began_ns, first)
+    other.event(END, None, began_ns + 1, first)
+    other.event(BEGIN, "request", began_ns + 1000, second)
+    other.event(END, None, began_ns + 1000 + 11 * 10**9, second)
+    other.commit()
+    dump = session.dump()
+    assert "ran for 11.0 s" in trigger_of(dump, "detail")
+
+
+def test_producer_in_a_nested_pid_namespace():
+    need_root()
+    trace = record("--sources", "spans,sched,procs", "--", "unshare", "--pid", "--fork",
+                   sys.executable, mock.__file__, 2)
+    rows = trace.rows("select tid, pid, (select count(*) from sched where sched.utid = thread.utid) "
+                      "as runs from slice join thread_track on track_id = thread_track.id "
+                      "join thread using (utid) join process using (upid) where slice.name = 'work'")
+    assert len({row.tid for row in rows}) == len(rows) == 3
+    assert len({row.pid for row in rows}) == 1 and rows[0].pid > 3
+    assert all(row.runs for row in rows)

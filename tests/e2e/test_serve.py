@@ -5,13 +5,16 @@ import os
 import random
 import re
 import stat
+import zlib
 from pathlib import Path
 from signal import SIGKILL
 
 import pytest
 from harness import Trace, kymo, need_root, peer, start, wait_until
-from perfetto_mock import FLUSH, Producer, Thread, Writer, fields, pb, plain_instant
-from serve_support import BUFFER, EVENTS, Consumer, Daemon, answer_flush, end, source
+from perfetto_mock import (CONTINUES_IN_NEXT, CONTINUES_PREVIOUS, FLUSH, START, Producer, Thread,
+                           Writer, fields, padded, pb, plain_instant)
+from serve_support import (BUFFER, EVENTS, Consumer, Daemon, answer_flush, bytecode, end, escaped,
+                           source)
 from test_perfetto_stock import await_page, browser, facts, under_traced
 
 COUNT = "select count(*) from slice where name = ?"
@@ -29,6 +32,17 @@ def healthy(path, **options):
     trace = Trace(path)
     trace.assert_healthy(**options)
     return trace
+
+
+def filtered(name, pattern):
+    return (f'data_sources {{ config {{ name: "{name}" }} '
+            f'producer_name_regex_filter: "{escaped(pattern.encode())}" }} ')
+
+
+def is_started(producer, name="track_event"):
+    producer.register(name)
+    producer.sync()
+    return any(kind == START for kind, _ in producer.commands)
 
 
 def numbers(trace):
@@ -150,7 +164,12 @@ def test_query_lists_producers_sources_and_sessions(daemon):
     (BUFFER + source("a", "target_buffer: 1"), "a buffer that is not there"),
     ("buffers { size_kb: 60000 }", "raise the --memory"),
     (BUFFER + 'unique_session_name: "taken"', "exists already"),
-    (BUFFER + 'trace_filter { bytecode: "x" }', "cannot apply a trace_filter"),
+    (BUFFER + 'trace_filter { bytecode: "x" }', "fails its checksum"),
+    (BUFFER + "trace_filter { }", "fails its checksum"),
+    (BUFFER + "trace_filter { string_filter_chain { rules { } } }", "cannot redact strings"),
+    (BUFFER + filtered("a", "(" * 300), "bad pattern"),
+    (BUFFER + filtered("a", "a" * 1025), "to 1024 bytes"),
+    (BUFFER + filtered("a", "a") * 65, "at most 64 times"),
 ])
 def test_refusals_reach_the_client(config, complaint):
     daemon = Daemon("--memory", "64M")
@@ -420,3 +439,114 @@ def test_chromium_records_as_under_traced(daemon, tmp_path_factory):
     process.stop()
     _, every_name, processes = facts(healthy("trace", allow=list(stock_problems)))
     assert common and common <= every_name and processes >= 4
+
+
+@pytest.mark.parametrize("pattern, name, matches", [
+    (r"app\.\d+", "app.12", True), (r"app\.\d+", "app.12x", False), (r"a|ab", "ab", True),
+    (r"(?!no).*?", "yes", True), (r".*needle.*", "needle".center(1024), True),
+    (r"(.*)(.*)(.*)(.*)(.*)(.*)\6\5\4\3\2\1[bc]", "a" * 1024, False),
+    (r"(?:(?:a{1,999}){1,99})+[bc]", "a" * 1024, False)], ids=range(7))
+def test_patterns_are_perfetto_s_and_cannot_stall(daemon, pattern, name, matches):
+    daemon.begin(BUFFER + filtered("track_event", pattern))
+    assert is_started(Producer(daemon.producers, name)) == matches
+
+
+def test_changed_filter_admits_more_producers(daemon):
+    def config(*names):
+        return (1, pb((1, 64))), (2, pb((1, pb((1, "a"))), *((2, name) for name in names)))
+
+    consumer = Consumer(daemon.consumers)
+    consumer.enable(*config("first"))
+    consumer.call("GetTraceStats")
+    producers = [Producer(daemon.producers, name) for name in ("first", "second", "third")]
+    assert [is_started(producer, "a") for producer in producers] == [True, False, False]
+    assert consumer.call("ChangeTraceConfig", (1, pb(config()[0]))) is None
+    assert consumer.call("ChangeTraceConfig", (1, pb(*config("first", "second", "late")))) == {}
+    for producer in producers:
+        producer.sync()
+    assert [sum(kind == START for kind, _ in producer.commands)
+            for producer in producers] == [1, 1, 0]
+    assert is_started(Producer(daemon.producers, "late"), "a")
+    Writer(producers[1].started()).write(plain_instant("joined"))
+    producers[1].sync()
+    Path("trace").write_bytes(consumer.read())
+    assert Trace("trace").value(COUNT, "joined") == 1
+
+
+@pytest.mark.parametrize("way", ["", "clone", "compression_type: COMPRESSION_TYPE_DEFLATE",
+                                 "write_into_file: true"])
+def test_trace_filter_leaves_only_what_it_allows(daemon, way):
+    # Times, sequences, and the types and names of events; not their categories.
+    code = bytecode([(1, 1)], [range(8, 11), (11, 2)], [9, 23])
+    client = daemon.begin(BUFFER + EVENTS + f'trace_filter {{ bytecode_v2: "{escaped(code)}" }} '
+                          + way.replace("clone", ""))
+    producer = Producer(daemon.producers).offer()
+    Writer(producer).write(plain_instant("shown", (11, pb((22, "secret"))), (900, "secret")))
+    if way == "clone":
+        clone = start(peer("perfetto") / "perfetto", "--clone", 1, "-o", "clone", env=daemon.env)
+        answer_flush(producer)
+        clone.wait()
+    end(client, producer)
+    path = Path("clone" if way == "clone" else "trace")
+    packets = [packet for _, packet in fields(path.read_bytes())]
+    if "DEFLATE" in way:
+        packets = [packet for outer in packets
+                   for _, packet in fields(zlib.decompress(dict(fields(outer))[50]))]
+    assert {number for packet in packets for number, _ in fields(packet)} == {8, 10, 11}
+    assert b"secret" not in b"".join(packets) and b"shown" in b"".join(packets)
+
+
+def test_unfinished_packets_are_bounded_for_each_user(daemon):
+    client = daemon.begin("buffers { size_kb: 131072 } " + EVENTS)
+    size, hoarders = 30 << 20, []
+    for _ in range(3):
+        writer = Writer(Producer(daemon.producers).offer())
+        head = plain_instant("hoard") + b"\xa2\x38" + padded(size)
+        piece = bytes(15 << 10)
+        for number in range(size // len(piece)):
+            writer.open_chunk(CONTINUES_PREVIOUS * bool(number))
+            data = piece if number else head + piece
+            writer.fragment(padded(len(data)) + data)
+            writer.commit(CONTINUES_IN_NEXT)
+            if number % 64 == 0:
+                writer.producer.sync()
+        writer.producer.sync()
+        hoarders.append(writer)
+    for writer in hoarders:
+        writer.open_chunk(CONTINUES_PREVIOUS)
+        writer.fragment(padded(0))
+        writer.commit()
+        writer.producer.sync()
+        writer.producer.close()
+    client.stop(2)
+    assert Path("trace").read_bytes().count(b"hoard") == 2
+
+
+def test_no_planted_link_is_followed():
+    need_root()
+    Path("real").mkdir()
+    Path("precious").touch(0o600)
+    for link, target in ("folder", "real"), ("real/consumer", "../precious"):
+        os.symlink(target, link)
+        os.lchown(link, 65534, 65534)
+    for consumer, complaint in ("folder/new", "another user's"), ("real/consumer", "in use"):
+        result = kymo("serve", "--group", 65534, status=None, env={
+            "PERFETTO_PRODUCER_SOCK_NAME": "producer", "PERFETTO_CONSUMER_SOCK_NAME": consumer})
+        assert result.status and complaint in result.stderr
+    assert os.listdir("real") == ["consumer"] and not os.path.exists("producer")
+    assert (os.stat("precious").st_mode & 0o777, os.stat("precious").st_gid) == (0o600, 0)
+
+
+def test_swapped_folder_is_not_followed_at_the_end(daemon):
+    need_root()
+    folder = daemon.folder.name
+    Path("producer").touch()
+    os.rename(folder, folder + ".moved")
+    try:
+        os.symlink(os.getcwd(), folder)
+        os.lchown(folder, 65534, 65534)
+        daemon.process.stop()
+    finally:
+        os.unlink(folder)
+        os.rename(folder + ".moved", folder)
+    assert os.path.exists("producer")

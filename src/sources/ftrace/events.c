@@ -17,6 +17,7 @@ enum channel_kind {
     HITS,
     MACHINE,
     CALLS, /* system calls, which are recorded for the target alone */
+    GRAPH,
     CHANNELS
 };
 
@@ -209,6 +210,17 @@ static struct kymo_error *subscribe_selection(struct events *events)
     return err;
 }
 
+static struct kymo_error *subscribe_graph(struct events *events,
+                                          const struct kymo_graph_options *graph)
+{
+    struct channel *channel = &events->channels[GRAPH];
+    struct kymo_feed_config config = { KYMO_FEED_BULK, on_loss, &channel->log, false };
+    struct kymo_error *err =
+        kymo_feed_create_graph(&events->source, &config, graph, &channel->feed);
+    err = err ?: subscribe(events, GRAPH, "ftrace/funcgraph_entry", NULL, on_record);
+    return err ?: subscribe(events, GRAPH, "ftrace/funcgraph_exit", NULL, on_record);
+}
+
 static struct subscription *find_watched(const struct events *events, const char *name)
 {
     KYMO_ARRAY_FOREACH(watch, &events->watches) {
@@ -366,21 +378,36 @@ static struct kymo_error *set_up(struct events *events, const struct kymo_events
     return err;
 }
 
-struct kymo_error *kymo_events_create(struct kymo_recorder *recorder,
-                                      const struct kymo_events_options *options,
-                                      struct kymo_source **out)
+/* Takes `options` or `graph`. */
+static struct kymo_error *create(struct kymo_recorder *recorder,
+                                 const struct kymo_events_options *options,
+                                 const struct kymo_graph_options *graph, struct kymo_source **out)
 {
     struct events *events = calloc(1, sizeof(*events));
     if (!events)
         return kymo_error_no_memory();
     events->source = (struct kymo_source){ .type = &events_type, .recorder = recorder };
-    events->has_sched = options->has_sched;
+    events->has_sched = options && options->has_sched;
     for (uint32_t i = 0; i < CHANNELS; i++)
         events->channels[i].log = (struct kymo_log){ .source = &events->source, .number = i };
-    struct kymo_error *err = set_up(events, options);
+    struct kymo_error *err = options ? set_up(events, options) : subscribe_graph(events, graph);
     if (err || !events->subscriptions.count)
         events_destroy(&events->source);
     else
         *out = &events->source;
     return err;
+}
+
+struct kymo_error *kymo_events_create(struct kymo_recorder *recorder,
+                                      const struct kymo_events_options *options,
+                                      struct kymo_source **out)
+{
+    return create(recorder, options, NULL, out);
+}
+
+struct kymo_error *kymo_events_create_graph(struct kymo_recorder *recorder,
+                                            const struct kymo_graph_options *graph,
+                                            struct kymo_source **out)
+{
+    return create(recorder, NULL, graph, out);
 }

@@ -51,7 +51,7 @@ static void hub_destroy(struct hub *hub)
 }
 
 static struct kymo_error *hub_create(struct kymo_recorder *recorder, enum kymo_feed_kind kind,
-                                     struct hub **out)
+                                     const struct kymo_graph_options *graph, struct hub **out)
 {
     struct hub *hub = calloc(1, sizeof(*hub));
     if (!hub)
@@ -59,7 +59,7 @@ static struct kymo_error *hub_create(struct kymo_recorder *recorder, enum kymo_f
     TAILQ_INIT(&hub->feeds);
     hub->recorder = recorder;
     hub->tap.dispatch = (struct kymo_dispatch){ .lose = report_loss, .context = hub };
-    struct kymo_error *err = kymo_tap_init(&hub->tap, kind);
+    struct kymo_error *err = kymo_tap_init(&hub->tap, kind, graph);
     if (err)
         hub_destroy(hub);
     else
@@ -67,8 +67,10 @@ static struct kymo_error *hub_create(struct kymo_recorder *recorder, enum kymo_f
     return err;
 }
 
-struct kymo_error *kymo_feed_create(struct kymo_source *source,
-                                    const struct kymo_feed_config *config, struct kymo_feed **out)
+struct kymo_error *kymo_feed_create_graph(struct kymo_source *source,
+                                          const struct kymo_feed_config *config,
+                                          const struct kymo_graph_options *graph,
+                                          struct kymo_feed **out)
 {
     struct kymo_error *err = kymo_tracefs_check_pids();
     if (err)
@@ -81,13 +83,19 @@ struct kymo_error *kymo_feed_create(struct kymo_source *source,
     bool shared = config->kind == KYMO_FEED_SHARED;
     if (shared && open_hub && open_hub->recorder == source->recorder)
         feed->hub = open_hub;
-    else if ((err = hub_create(source->recorder, config->kind, &feed->hub)))
+    else if ((err = hub_create(source->recorder, config->kind, graph, &feed->hub)))
         return err;
     if (shared)
         open_hub = feed->hub;
     TAILQ_INSERT_TAIL(&feed->hub->feeds, feed, link);
     *out = KYMO_TAKE_PTR(feed);
     return NULL;
+}
+
+struct kymo_error *kymo_feed_create(struct kymo_source *source,
+                                    const struct kymo_feed_config *config, struct kymo_feed **out)
+{
+    return kymo_feed_create_graph(source, config, NULL, out);
 }
 
 struct kymo_error *kymo_feed_subscribe(struct kymo_feed *feed, const char *event,

@@ -14,6 +14,7 @@
 
 #include "recorder/source.h"
 #include "sources/ftrace/format.h"
+#include "sources/ftrace/graph.h"
 
 enum kymo_feed_kind {
     KYMO_FEED_SHARED,
@@ -40,6 +41,12 @@ typedef void kymo_record_handler(void *context, const struct kymo_record *record
 /* Fails without the right to use tracefs, and in a pid namespace, whose ids ftrace does not use. */
 struct kymo_error *kymo_feed_create(struct kymo_source *source,
                                     const struct kymo_feed_config *config, struct kymo_feed **out);
+
+/* The same for a bulk feed that has the function graph, whose events are to be asked for. */
+struct kymo_error *kymo_feed_create_graph(struct kymo_source *source,
+                                          const struct kymo_feed_config *config,
+                                          const struct kymo_graph_options *graph,
+                                          struct kymo_feed **out);
 
 /*
  * Before start: asks for `event`, as "GROUP/NAME", under the kernel's `filter` if that is not

@@ -48,6 +48,8 @@ const struct kymo_known_event kymo_known_events[] = {
     { "sched/sched_switch", NULL, 4,
       "prev_comm prev_pid prev_prio prev_state next_comm next_pid next_prio", false },
     { "sched/sched_waking", NULL, 20, "comm pid prio success target_cpu", false },
+    { "ftrace/funcgraph_entry", NULL, 437, "depth func", false },
+    { "ftrace/funcgraph_exit", NULL, 438, "calltime depth func overrun rettime", false },
     { 0 },
 };
 

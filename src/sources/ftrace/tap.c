@@ -64,13 +64,15 @@ static struct kymo_error *open_readers(struct kymo_tap *tap)
     return NULL;
 }
 
-struct kymo_error *kymo_tap_init(struct kymo_tap *tap, enum kymo_feed_kind kind)
+struct kymo_error *kymo_tap_init(struct kymo_tap *tap, enum kymo_feed_kind kind,
+                                 const struct kymo_graph_options *graph)
 {
     bool urgent = kind == KYMO_FEED_URGENT;
     struct kymo_instance_config config = {
         .cpu_bytes = kymo_instance_cpu_bytes(BUDGET, most_cpu_bytes[kind], present_cpus()),
         .wake_percent = urgent ? 0 : WAKE_PERCENT,
         .keeps_time = true,
+        .graph = graph,
     };
     struct kymo_error *err = kymo_instance_create(&config, &tap->instance);
     if (err)

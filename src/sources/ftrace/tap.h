@@ -31,7 +31,8 @@ struct kymo_tap {
 };
 
 /* The tap must start zeroed. Deinit also follows a failure. */
-struct kymo_error *kymo_tap_init(struct kymo_tap *tap, enum kymo_feed_kind kind);
+struct kymo_error *kymo_tap_init(struct kymo_tap *tap, enum kymo_feed_kind kind,
+                                 const struct kymo_graph_options *graph);
 void kymo_tap_deinit(struct kymo_tap *tap);
 
 /* Turns it on, to be drained by `source` until it is detached. */

@@ -13,7 +13,6 @@
 #include "base/file.h"
 #include "base/proc.h"
 #include "base/units.h"
-#include "sources/ftrace/known.h"
 
 #define PREFIX "kymo-"
 #define NAME_DIGITS 16
@@ -103,6 +102,14 @@ static struct kymo_error *make_folder(struct kymo_instance *instance)
     return instance->hold < 0 ? refusal(errno) : NULL;
 }
 
+static struct kymo_error *borrow_main(struct kymo_instance *instance,
+                                      const struct kymo_graph_options *graph)
+{
+    instance->folder = openat(instance->root, ".", FOLDER_FLAGS);
+    return instance->folder < 0 ? refusal(errno)
+                                : kymo_graph_create(instance->root, graph, &instance->graph);
+}
+
 static struct kymo_error *list_cpus(struct kymo_instance *instance)
 {
     KYMO_AUTO_FREE struct dirent **entries = NULL;
@@ -152,7 +159,8 @@ static struct kymo_error *set_up(struct kymo_instance *instance,
     if (err)
         return err;
     remove_dead_instances(instance->root);
-    err = make_folder(instance) ?: list_cpus(instance) ?: read_layout(instance);
+    err = config->graph ? borrow_main(instance, config->graph) : make_folder(instance);
+    err = err ?: list_cpus(instance) ?: read_layout(instance);
     err = err ?: reset_options(instance);
     /*
      * Older kernels give the top instance its real buffer when any event is first switched, but
@@ -186,6 +194,7 @@ void kymo_instance_destroy(struct kymo_instance *instance)
 {
     if (!instance)
         return;
+    kymo_graph_destroy(instance->graph);
     kymo_close_fd(&instance->hold);
     kymo_close_fd(&instance->folder);
     if (*instance->path)
@@ -222,8 +231,8 @@ struct kymo_error *kymo_instance_enable(struct kymo_instance *instance, const ch
                               "the kernel cannot filter %s; give it an -e without --filter", event),
             err);
     snprintf(path, sizeof(path), "events/%s/enable", event);
-    /* What programs write to trace_marker has no switch of this kind. */
-    if (err || !strcmp(event, KYMO_MARKER_EVENT))
+    /* What trace_marker and the tracers write has no switch of this kind. */
+    if (err || !strncmp(event, "ftrace/", strlen("ftrace/")))
         return err;
     err = kymo_file_write(instance->folder, path, "1");
     return err ? kymo_error_wrap(err, "cannot enable %s", event) : NULL;

@@ -1,7 +1,8 @@
-/* The way into tracefs, and kymo's own instances in it. Nothing here changes global state. */
+/* The way into tracefs, and kymo's own instances in it. Only a graph changes global state. */
 #pragma once
 
 #include "base/array.h"
+#include "sources/ftrace/graph.h"
 #include "sources/ftrace/page.h"
 
 /* The root of tracefs. If it is not mounted, this makes a mount that no one else can see. */
@@ -26,6 +27,7 @@ struct kymo_instance {
 
     /* Private. */
     int hold;
+    struct kymo_graph *graph;
     char path[40];
 };
 
@@ -33,6 +35,8 @@ struct kymo_instance_config {
     size_t cpu_bytes;
     unsigned wake_percent; /* how full a CPU's buffer is when its pipe becomes readable */
     bool keeps_time;       /* stamp records with CLOCK_BOOTTIME; this waits for RCU */
+    /* If set, the main instance is borrowed to record this, and none is made. */
+    const struct kymo_graph_options *graph;
 };
 
 /* Also removes the instances of dead recorders. The new one is off, with no events enabled. */

@@ -33,6 +33,26 @@ void kymo_assembler_init(struct kymo_assembler *assembler, struct kymo_route *ro
     STAILQ_INIT(&assembler->waiting);
 }
 
+static void hold(const struct kymo_route *route, size_t bytes)
+{
+    route->holdings->bytes += bytes;
+    *route->holdings->user_bytes += bytes;
+}
+
+static void release(const struct kymo_route *route, size_t bytes)
+{
+    route->holdings->bytes -= bytes;
+    *route->holdings->user_bytes -= bytes;
+}
+
+static bool may_hold(const struct kymo_route *route, size_t more)
+{
+    size_t bytes = route->holdings->bytes + more;
+    return bytes <= KYMO_HELD_BYTES_ASSURED ||
+           (bytes <= KYMO_HELD_BYTES_MAX &&
+            *route->holdings->user_bytes + more <= KYMO_HELD_BYTES_PER_USER);
+}
+
 static void publish(struct kymo_assembler *assembler, struct batch *batch, bool is_last)
 {
     struct kymo_route *route = assembler->route;
@@ -81,7 +101,7 @@ static void lose_packet(struct kymo_assembler *assembler)
 
 static void end_partial(struct kymo_assembler *assembler, enum kymo_partial state)
 {
-    *assembler->route->held_bytes -= assembler->partial.size;
+    release(assembler->route, assembler->partial.size);
     kymo_buffer_deinit(&assembler->partial);
     assembler->partial_state = state;
 }
@@ -118,12 +138,12 @@ static inline bool admit(struct kymo_assembler *assembler, struct batch *batch,
 static void add_piece(struct kymo_assembler *assembler, struct batch *batch,
                       struct kymo_cursor piece, bool is_final)
 {
-    size_t *held_bytes = assembler->route->held_bytes, size = kymo_cursor_left(&piece);
+    size_t size = kymo_cursor_left(&piece);
     struct kymo_buffer *partial = &assembler->partial;
     if (assembler->partial_state == KYMO_PARTIAL_OPEN) {
-        if (*held_bytes + size <= KYMO_HELD_BYTES_MAX && kymo_buffer_reserve(partial, size)) {
+        if (may_hold(assembler->route, size) && kymo_buffer_reserve(partial, size)) {
             kymo_buffer_append(partial, piece.at, size);
-            *held_bytes += size;
+            hold(assembler->route, size);
         } else {
             break_off(assembler);
             assembler->partial_state = KYMO_PARTIAL_LOST;
@@ -253,7 +273,7 @@ static void pump(struct kymo_assembler *assembler, bool give_up)
             chunk->loses_last = true;
         }
         STAILQ_REMOVE_HEAD(&assembler->waiting, link);
-        *assembler->route->held_bytes -= chunk->size;
+        release(assembler->route, chunk->size);
         take_fragments(assembler, chunk, chunk->fragments);
         assembler->fragments_done = assembler->offset = 0;
         free(chunk);
@@ -295,8 +315,8 @@ static void enqueue(struct kymo_assembler *assembler, const struct kymo_chunk_vi
     assembler->next_chunk = view->id + 1;
     assembler->route->stats->chunks++;
     STAILQ_INSERT_TAIL(&assembler->waiting, chunk, link);
-    *assembler->route->held_bytes += chunk->size;
-    pump(assembler, *assembler->route->held_bytes > KYMO_HELD_BYTES_MAX);
+    hold(assembler->route, chunk->size);
+    pump(assembler, !may_hold(assembler->route, 0));
 }
 
 void kymo_assembler_commit(struct kymo_assembler *assembler, const struct kymo_chunk_view *chunk)

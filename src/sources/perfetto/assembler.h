@@ -14,8 +14,18 @@
 #include "base/cursor.h"
 #include "sources/perfetto/block.h"
 
-/* Of one producer: unfinished packets, and chunks that wait behind a patch. */
+/*
+ * Unfinished packets, and chunks that wait behind a patch: of one producer, and of all of a user's.
+ * Each may hold a little whatever its user's others do.
+ */
 #define KYMO_HELD_BYTES_MAX (32 * KYMO_MIB)
+#define KYMO_HELD_BYTES_PER_USER (64 * KYMO_MIB)
+#define KYMO_HELD_BYTES_ASSURED (256 * KYMO_KIB)
+
+struct kymo_holdings {
+    size_t bytes;
+    size_t *user_bytes; /* includes `bytes` */
+};
 
 enum kymo_chunk_flag {
     KYMO_CHUNK_CONTINUES_PREVIOUS = 1,
@@ -37,7 +47,7 @@ struct kymo_route {
     uid_t user;
     pid_t pid;
     uint32_t producer;
-    size_t *held_bytes; /* shared by the producer's routes */
+    struct kymo_holdings *holdings; /* shared by the producer's routes */
     struct kymo_packet_stats *stats;
     void (*publish)(struct kymo_route *route, struct kymo_block *block);
 };

@@ -10,6 +10,7 @@ struct kymo_port {
     KYMO_ARRAY(struct kymo_client *) clients; /* those that have said who they are */
     KYMO_ARRAY(struct kymo_port_recording *) recordings;
     struct kymo_map buffers; /* the ids in use */
+    struct kymo_map users;   /* those that have a connection */
     uint16_t last_buffer;
     uint32_t last_producer;
     uint64_t last_instance, last_flush;

@@ -27,19 +27,18 @@ bool kymo_inlet_shape_is_valid(size_t size, size_t page_size)
            size % page_size == 0;
 }
 
-bool kymo_inlet_map(struct kymo_inlet *inlet, int fd, size_t page_size)
+bool kymo_inlet_map(struct kymo_inlet *inlet, int *fd, size_t page_size)
 {
-    KYMO_AUTO_CLOSE int file = fd;
-    size_t size = kymo_pages_file_size(file);
+    size_t size = kymo_pages_file_size(*fd);
     /* Reading a hole in a file of huge pages can raise SIGBUS. */
     struct statfs system;
-    if (!kymo_inlet_shape_is_valid(size, page_size) || fstatfs(file, &system) < 0 ||
+    if (!kymo_inlet_shape_is_valid(size, page_size) || fstatfs(*fd, &system) < 0 ||
         system.f_type != TMPFS_MAGIC)
         return false;
-    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
     if (start == MAP_FAILED)
         return false;
-    inlet->fd = kymo_take_fd(&file);
+    inlet->fd = kymo_take_fd(fd);
     return kymo_pages_init(&inlet->pages, start, size, page_size);
 }
 
@@ -55,7 +54,7 @@ void kymo_inlet_deinit(struct kymo_inlet *inlet)
 
 bool kymo_inlet_open_route(struct kymo_inlet *inlet, uint32_t buffer, struct kymo_route *route)
 {
-    route->held_bytes = &inlet->held_bytes;
+    route->holdings = &inlet->holdings;
     return kymo_map_put(&inlet->routes, buffer, route);
 }
 

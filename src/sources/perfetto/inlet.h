@@ -22,16 +22,16 @@ struct kymo_inlet {
     struct kymo_pages pages;
     int fd;
     uint32_t pages_touched;
-    struct kymo_map routes;     /* by the id of their buffer */
-    struct kymo_map assemblers; /* by writer */
-    size_t held_bytes;
+    struct kymo_map routes;        /* by the id of their buffer */
+    struct kymo_map assemblers;    /* by writer */
+    struct kymo_holdings holdings; /* its owner sets `user_bytes` */
 };
 
 /* Whether producers accept memory of this shape. */
 bool kymo_inlet_shape_is_valid(size_t size, size_t page_size);
 
-/* Takes `fd`, a memfd. False unless it is sealed and has a valid shape. */
-bool kymo_inlet_map(struct kymo_inlet *inlet, int fd, size_t page_size);
+/* Takes `*fd` if it is a sealed memfd of a valid shape. */
+bool kymo_inlet_map(struct kymo_inlet *inlet, int *fd, size_t page_size);
 
 /* Every route must have been closed. */
 void kymo_inlet_deinit(struct kymo_inlet *inlet);

@@ -81,10 +81,17 @@ static bool provide_memory(struct kymo_client *client, const struct kymo_port_re
         size = KYMO_INLET_BYTES;
         page_size = KYMO_INLET_PAGE_BYTES;
     }
-    if (!kymo_inlet_map(&client->inlet, kymo_pages_create_file("kymo-perfetto", size), page_size))
+    KYMO_AUTO_CLOSE int fd = kymo_pages_create_file("kymo-perfetto", size);
+    if (!kymo_inlet_map(&client->inlet, &fd, page_size))
         return false;
     send_memory(client, client->inlet.fd);
     return true;
+}
+
+static void set_awaited(struct kymo_instance *instance, enum kymo_port_wait what, uint64_t value)
+{
+    instance->recording->awaited[what] += (size_t)(value != 0) - (instance->awaited[what] != 0);
+    instance->awaited[what] = value;
 }
 
 enum order {
@@ -107,31 +114,47 @@ static void send_order(struct kymo_client *client, struct kymo_instance *instanc
     kymo_ipc_reply_more(client->commands, &command, -1);
 
     const Kymo__Pb__Offer *offer = instance->registration->fields;
-    instance->awaited[KYMO_PORT_STARTED] = order == START && offer->notifies_start;
-    instance->awaited[KYMO_PORT_STOPPED] = order == STOP && offer->notifies_stop;
+    set_awaited(instance, KYMO_PORT_STARTED, order == START && offer->notifies_start);
+    set_awaited(instance, KYMO_PORT_STOPPED, order == STOP && offer->notifies_stop);
+}
+
+static void set_up_if_wanted(struct kymo_client *client, struct kymo_port_recording *recording,
+                             const struct kymo_wish *wish,
+                             const struct kymo_registration *registration)
+{
+    if (!client->commands.peer || recording->stage == KYMO_STAGE_STOPPED ||
+        !kymo_wish_matches(wish, client->producer.name, registration->offer.name))
+        return;
+    struct kymo_instance added = { ++client->port->last_instance, recording, wish,
+                                   .registration = registration };
+    if (!provide_memory(client, recording) ||
+        !open_route(client, &recording->buffers[wish->buffer]) ||
+        !KYMO_ARRAY_PUSH(&client->instances, added)) {
+        kymo_ipc_hang_up(client->peer); /* an SDK will try again */
+        return;
+    }
+    struct kymo_instance *instance = &client->instances.items[client->instances.count - 1];
+    send_order(client, instance, SET_UP);
+    if (recording->stage == KYMO_STAGE_STARTED)
+        send_order(client, instance, START);
 }
 
 void kymo_client_set_up(struct kymo_client *client, struct kymo_port_recording *recording,
                         const struct kymo_registration *registration)
 {
-    if (!client->commands.peer || recording->stage == KYMO_STAGE_STOPPED)
-        return;
-    KYMO_ARRAY_FOREACH(wish, &recording->wishes) {
-        if (!kymo_wish_matches(wish, client->producer.name, registration->offer.name))
-            continue;
-        struct kymo_instance added = { ++client->port->last_instance, recording, wish,
-                                       .registration = registration };
-        if (!provide_memory(client, recording) ||
-            !open_route(client, &recording->buffers[wish->buffer]) ||
-            !KYMO_ARRAY_PUSH(&client->instances, added)) {
-            kymo_ipc_hang_up(client->peer); /* an SDK will try again */
+    KYMO_ARRAY_FOREACH(wish, &recording->wishes)
+        set_up_if_wanted(client, recording, wish, registration);
+}
+
+void kymo_client_reconsider(struct kymo_client *client, struct kymo_port_recording *recording,
+                            const struct kymo_wish *wish)
+{
+    KYMO_ARRAY_FOREACH(instance, &client->instances)
+        if (instance->wish == wish)
             return;
-        }
-        struct kymo_instance *instance = &client->instances.items[client->instances.count - 1];
-        send_order(client, instance, SET_UP);
-        if (recording->stage == KYMO_STAGE_STARTED)
-            send_order(client, instance, START);
-    }
+    KYMO_ARRAY_FOREACH(offer, &client->producer.offers)
+        set_up_if_wanted(client, recording, wish,
+                         KYMO_CONTAINER_OF(*offer, struct kymo_registration, offer));
 }
 
 void kymo_client_join(struct kymo_client *client, const struct kymo_registration *registration)
@@ -183,7 +206,7 @@ void kymo_client_flush(struct kymo_client *client, const struct kymo_port_record
     KYMO_ARRAY_FOREACH(instance, &client->instances)
         if (instance->recording == recording && !instance->registration->fields->no_flush &&
             KYMO_ARRAY_PUSH(&ids, instance->id))
-            instance->awaited[KYMO_PORT_FLUSHED] = id;
+            set_awaited(instance, KYMO_PORT_FLUSHED, id);
     send_to_some(client, &ids, id, flags);
 }
 
@@ -247,7 +270,7 @@ static void settle(struct kymo_instance *instance, enum kymo_port_wait what)
 {
     if (!instance->awaited[what])
         return;
-    instance->awaited[what] = 0;
+    set_awaited(instance, what, 0);
     struct kymo_port_recording *recording = instance->recording;
     if (recording->answered && !kymo_port_recording_awaits(recording, what))
         recording->answered(recording->context, what);
@@ -260,6 +283,13 @@ void kymo_client_answer(struct kymo_client *client, enum kymo_port_wait what, ui
             settle(instance, what);
 }
 
+static void remove_instance(struct kymo_client *client, struct kymo_instance *instance)
+{
+    for (enum kymo_port_wait what = 0; what <= KYMO_PORT_STOPPED; what++)
+        set_awaited(instance, what, 0);
+    *instance = client->instances.items[--client->instances.count];
+}
+
 void kymo_client_leave(struct kymo_client *client, const struct kymo_registration *registration)
 {
     for (size_t i = client->instances.count; i--;) {
@@ -270,7 +300,7 @@ void kymo_client_leave(struct kymo_client *client, const struct kymo_registratio
             settle(instance, what);
         if (instance->recording->stage != KYMO_STAGE_STOPPED)
             send_order(client, instance, STOP);
-        *instance = client->instances.items[--client->instances.count];
+        remove_instance(client, instance);
     }
 }
 
@@ -284,7 +314,7 @@ void kymo_client_close(struct kymo_client *client, const struct kymo_port_record
     }
     for (size_t i = client->instances.count; i--;)
         if (client->instances.items[i].recording == recording)
-            client->instances.items[i] = client->instances.items[--client->instances.count];
+            remove_instance(client, &client->instances.items[i]);
 }
 
 void kymo_client_retire(struct kymo_client *client)

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include "base/clock.h"
+#include "recorder/foreign.h"
 #include "sources/perfetto/ipc_peer.h"
 
 enum {
@@ -112,25 +113,18 @@ static void handle_frames(struct kymo_ipc_link *link)
 
 static void receive(struct kymo_ipc_link *link)
 {
-    union {
-        struct cmsghdr header;
-        char room[CMSG_SPACE(sizeof(int))];
-    } control;
-    struct iovec room = { kymo_buffer_reserve(&link->received, READ_BYTES), READ_BYTES };
-    /* With room for exactly one descriptor, the kernel closes any others. */
-    struct msghdr message = { .msg_iov = &room,
-                              .msg_iovlen = 1,
-                              .msg_control = &control,
-                              .msg_controllen = CMSG_LEN(sizeof(int)) };
-    ssize_t size = room.iov_base ? recvmsg(link->peer.socket, &message, MSG_CMSG_CLOEXEC) : 0;
+    struct kymo_ipc_peer *peer = &link->peer;
+    uint8_t *room = kymo_buffer_reserve(&link->received, READ_BYTES);
+    struct kymo_foreign_parcel parcel;
+    ssize_t size =
+        room ? kymo_foreign_receive(peer->socket, peer->user, room, READ_BYTES, &parcel) : 0;
     if (size <= 0) {
         link->hung_up = !size || errno != EAGAIN;
         return;
     }
-    const struct cmsghdr *header = CMSG_FIRSTHDR(&message);
-    if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof(int))) {
-        kymo_close_fd(&link->received_fd);
-        memcpy(&link->received_fd, control.room + CMSG_LEN(0), sizeof(int));
+    if (parcel.fd >= 0) {
+        kymo_foreign_close(&link->received_fd, peer->user);
+        link->received_fd = parcel.fd;
     }
     link->received.size += (size_t)size;
     if (size == READ_BYTES) /* it has more, and must not be kept waiting */
@@ -142,8 +136,8 @@ static void free_link(struct kymo_ipc_link *link)
 {
     /* A forked child may hold the socket open, so closing it would not be enough. */
     epoll_ctl(link->host->epoll, EPOLL_CTL_DEL, link->peer.socket, NULL);
-    kymo_close_fd(&link->peer.socket);
-    kymo_close_fd(&link->received_fd);
+    kymo_foreign_hang_up(&link->peer.socket);
+    kymo_foreign_close(&link->received_fd, link->peer.user);
     kymo_buffer_deinit(&link->received);
     kymo_buffer_deinit(&link->unsent);
     free(link);
@@ -183,7 +177,7 @@ static bool has_room_for(const struct kymo_ipc_host *host, uid_t user)
 
 static void accept_peer(struct kymo_ipc_host *host)
 {
-    KYMO_AUTO_CLOSE int fd = accept4(host->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    KYMO_AUTO(kymo_foreign_hang_up) int fd = kymo_foreign_accept(host->listener);
     if (fd < 0 && errno != EAGAIN && errno != ECONNABORTED)
         ask_rest(host, ACCEPT_RETRY_NS);
     struct ucred who;
@@ -260,7 +254,7 @@ struct kymo_error *kymo_ipc_host_create(const struct kymo_ipc_service *service, 
 {
     struct kymo_ipc_host *host = malloc(sizeof(*host));
     if (!host) {
-        close(listener);
+        kymo_foreign_hang_up(&listener);
         return kymo_error_no_memory();
     }
     *host = (struct kymo_ipc_host){ service, .context = context, .listener = listener };
@@ -285,7 +279,7 @@ void kymo_ipc_host_destroy(struct kymo_ipc_host *host)
     if (host->on_rested)
         event_free(host->on_rested);
     kymo_close_fd(&host->epoll);
-    kymo_close_fd(&host->listener);
+    kymo_foreign_hang_up(&host->listener);
     free(host);
 }
 

@@ -62,12 +62,18 @@ struct kymo_ipc_service {
     void (*drained)(struct kymo_ipc_peer *peer);
 };
 
+/* For a socket that stays in the group that it was made in. */
+#define KYMO_IPC_NO_GROUP ((gid_t)-1)
+
 /*
  * A listening socket at a path, or an abstract one if `name` starts with "@". A dead daemon's
- * socket is replaced; one that is being served is an error with errnum EADDRINUSE. The caller
- * unlinks a path when done.
+ * socket is replaced; one that is being served is an error with errnum EADDRINUSE. No other user's
+ * symbolic link is followed. It briefly clears the process's umask.
  */
-struct kymo_error *kymo_ipc_listen(const char *name, mode_t mode, int *out);
+struct kymo_error *kymo_ipc_listen(const char *name, mode_t mode, gid_t group, int *out);
+
+/* Removes the file of a socket that kymo_ipc_listen() made, if it has one. */
+void kymo_ipc_unlink(const char *name);
 
 /* Takes `listener`, even on failure. Given a loop, the host polls itself there. */
 struct kymo_error *kymo_ipc_host_create(const struct kymo_ipc_service *service, void *context,
@@ -100,7 +106,7 @@ void kymo_ipc_reply_bytes(struct kymo_ipc_call call, const void *reply, size_t s
 /* Bytes of replies that wait for the peer to read. */
 size_t kymo_ipc_unsent(const struct kymo_ipc_peer *peer);
 
-/* The descriptor that the peer last sent, now the caller's; or -1. */
+/* The descriptor that the peer last sent, or -1. The caller ends it with kymo_foreign_close(). */
 int kymo_ipc_take_fd(struct kymo_ipc_peer *peer);
 
 /* Has the peer disconnected at the next poll. */

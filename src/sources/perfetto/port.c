@@ -1,9 +1,15 @@
+#include "base/map_values.h"
+#include "recorder/foreign.h"
 #include "sources/perfetto/client.h"
 
 enum {
     NAME_BYTES_MAX = 1024,
     OFFER_BYTES_MAX = 1 << 20, /* all of one producer's together */
     TRIGGERS_MAX = 64,         /* in one request */
+};
+
+struct user {
+    size_t connections, held_bytes;
 };
 
 static char *copy_name(const char *text)
@@ -32,10 +38,11 @@ static void on_hello(struct kymo_ipc_call call, const void *request)
 
     Kymo__Pb__Welcome welcome = KYMO__PB__WELCOME__INIT;
     welcome.has_adopted_memory = welcome.has_direct_patching = welcome.direct_patching = true;
+    int fd = kymo_ipc_take_fd(call.peer);
     welcome.adopted_memory =
         hello->supplies_memory &&
-        kymo_inlet_map(&client->inlet, kymo_ipc_take_fd(call.peer),
-                       hello->page_size_hint ? hello->page_size_hint : 4 * KYMO_KIB);
+        kymo_inlet_map(&client->inlet, &fd, hello->page_size_hint ?: 4 * KYMO_KIB);
+    kymo_foreign_close(&fd, producer->user);
     kymo_ipc_reply(call, &welcome);
 }
 
@@ -218,15 +225,20 @@ static bool on_connected(void *context, struct kymo_ipc_peer *peer)
     struct kymo_port *port = context;
     if (port->options.admits && !port->options.admits(port->options.context, peer))
         return false;
-    struct kymo_client *client = malloc(sizeof(*client));
-    if (client)
-        *client = (struct kymo_client){
-            .producer = { ++port->last_producer, peer->user, peer->pid },
-            .port = port,
-            .peer = peer,
-        };
-    peer->state = client;
-    return client;
+    KYMO_AUTO_FREE struct kymo_client *client = malloc(sizeof(*client));
+    struct user *user =
+        client ? kymo_map_get_or_add(&port->users, peer->user, sizeof(*user)) : NULL;
+    if (!user)
+        return false;
+    user->connections++;
+    *client = (struct kymo_client){
+        .producer = { ++port->last_producer, peer->user, peer->pid },
+        .port = port,
+        .peer = peer,
+        .inlet.holdings.user_bytes = &user->held_bytes,
+    };
+    peer->state = KYMO_TAKE_PTR(client);
+    return true;
 }
 
 static void on_disconnected(struct kymo_ipc_peer *peer)
@@ -247,6 +259,9 @@ static void on_disconnected(struct kymo_ipc_peer *peer)
     free(client->producer.sdk_version);
     free(client->instances.items);
     kymo_inlet_deinit(&client->inlet);
+    struct user *user = kymo_map_get(&client->port->users, peer->user);
+    if (!--user->connections)
+        free(kymo_map_remove(&client->port->users, peer->user));
     free(client);
 }
 
@@ -293,6 +308,7 @@ void kymo_port_destroy(struct kymo_port *port)
     free(port->clients.items);
     free(port->recordings.items);
     kymo_map_deinit(&port->buffers);
+    kymo_map_deinit(&port->users);
     free(port);
 }
 

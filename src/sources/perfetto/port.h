@@ -61,7 +61,7 @@ struct kymo_port_request {
     const void *config;
     size_t config_size;
     unsigned buffer; /* an index among the recording's */
-    /* With any of these, only producers whose whole name matches one. Patterns are extended. */
+    /* With any of these, only producers whose whole name matches one. Patterns are Perl's. */
     char *const *producer_names, *const *producer_patterns;
     size_t producer_name_count, producer_pattern_count;
 };
@@ -105,6 +105,10 @@ struct kymo_error *kymo_port_recording_create(struct kymo_port *port,
 
 /* Stops it if need be. What was not collected is discarded. */
 void kymo_port_recording_destroy(struct kymo_port_recording *recording);
+
+/* Replaces a request's names and patterns of producers. Those that have joined it stay. */
+struct kymo_error *kymo_port_recording_refilter(struct kymo_port_recording *recording, size_t index,
+                                                const struct kymo_port_request *request);
 
 /* Whether a connected producer offers what this request asks for. */
 bool kymo_port_recording_is_served(const struct kymo_port_recording *recording, size_t request);

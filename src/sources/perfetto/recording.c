@@ -107,6 +107,17 @@ void kymo_port_recording_destroy(struct kymo_port_recording *recording)
     free(recording);
 }
 
+struct kymo_error *kymo_port_recording_refilter(struct kymo_port_recording *recording, size_t index,
+                                                const struct kymo_port_request *request)
+{
+    struct kymo_wish *wish = &recording->wishes.items[index];
+    struct kymo_error *err = kymo_wish_set_filter(wish, request);
+    if (!err)
+        KYMO_ARRAY_FOREACH(client, &recording->port->clients)
+            kymo_client_reconsider(*client, recording, wish);
+    return err;
+}
+
 static bool is_served(const struct kymo_port_recording *recording, size_t request, bool by_anyone)
 {
     KYMO_ARRAY_FOREACH(client, &recording->port->clients) {
@@ -133,11 +144,7 @@ bool kymo_port_recording_is_served_in_trust(const struct kymo_port_recording *re
 bool kymo_port_recording_awaits(const struct kymo_port_recording *recording,
                                 enum kymo_port_wait what)
 {
-    KYMO_ARRAY_FOREACH(client, &recording->port->clients)
-        KYMO_ARRAY_FOREACH(instance, &(*client)->instances)
-            if (instance->recording == recording && instance->awaited[what])
-                return true;
-    return false;
+    return recording->awaited[what];
 }
 
 bool kymo_port_recording_start(struct kymo_port_recording *recording)

@@ -28,6 +28,7 @@ struct kymo_port_recording {
     enum kymo_stage stage;
     KYMO_ARRAY(struct kymo_wish) wishes;
     KYMO_ARRAY(struct kymo_memory_wish) memories;
+    size_t awaited[KYMO_PORT_STOPPED + 1]; /* how many instances owe each answer */
     uint64_t clear_period_ns, cleared_ns;
     void *context;
     void (*publish)(void *context, unsigned buffer, struct kymo_block *block);
@@ -39,6 +40,8 @@ struct kymo_port_recording {
 /* Each of these does one producer's part of a recording. */
 void kymo_client_set_up(struct kymo_client *client, struct kymo_port_recording *recording,
                         const struct kymo_registration *registration);
+void kymo_client_reconsider(struct kymo_client *client, struct kymo_port_recording *recording,
+                            const struct kymo_wish *wish);
 void kymo_client_start(struct kymo_client *client, const struct kymo_port_recording *recording);
 void kymo_client_flush(struct kymo_client *client, const struct kymo_port_recording *recording,
                        uint64_t id, uint64_t flags);

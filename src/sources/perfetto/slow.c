@@ -34,7 +34,10 @@ struct open_span {
     pid_t pid, tid;
 };
 
-/* A track is known only while a watched span is open on it, and counts depth from that one. */
+/*
+ * A thread's own track is known only while a watched span is open on it, and counts depth from that
+ * one. Any other is known while any span is, so that an end whose begin is missing stands out.
+ */
 struct track {
     size_t depth;
     KYMO_ARRAY(struct open_span) spans;
@@ -123,14 +126,18 @@ static void fire_if_slow(struct kymo_slow_packets *slow, struct open_span *span,
     span->rule = NULL;
 }
 
-static void begin_span(struct kymo_slow_packets *slow, uint64_t uuid, struct open_span span)
+static void begin_span(struct kymo_slow_packets *slow, uint64_t uuid, struct open_span span,
+                       bool is_shared)
 {
     uint64_t early_end_ns = kymo_map_get_number(&slow->early_ends, uuid);
-    if (span.rule && early_end_ns >= span.begin_ns) {
+    if (early_end_ns > span.begin_ns) {
+        kymo_map_remove(&slow->early_ends, uuid);
         fire_if_slow(slow, &span, early_end_ns);
         return;
     }
-    struct track *track = span.rule && slow->tracks.count < ENTRIES_MAX
+    /* Half of the room is kept for watched spans. */
+    size_t room = span.rule ? ENTRIES_MAX : is_shared ? ENTRIES_MAX / 2 : 0;
+    struct track *track = slow->tracks.count < room
                               ? kymo_map_get_or_add(&slow->tracks, uuid, sizeof(*track))
                               : kymo_map_get(&slow->tracks, uuid);
     if (!track)
@@ -170,12 +177,14 @@ static void read_event(struct kymo_slow_packets *slow, const struct kymo_packet_
         else if (field.number == PB_EVENT_NAME)
             rule = rule_for(slow, field.bytes);
     }
+    bool is_shared = uuid != sequence->default_track;
     if (type == PB_TYPE_END)
-        end_span(slow, uuid, time_ns, uuid != sequence->default_track);
+        end_span(slow, uuid, time_ns, is_shared);
     else if (type == PB_TYPE_BEGIN)
         begin_span(slow, uuid,
                    (struct open_span){ rule, time_ns, block->sequence, 0, block->block.user,
-                                       sequence->tid ? sequence->pid : block->pid, sequence->tid });
+                                       sequence->tid ? sequence->pid : block->pid, sequence->tid },
+                   is_shared);
 }
 
 /* 0 for a clock that kymo cannot relate to its own. */
@@ -248,7 +257,9 @@ static struct packet parse_packet(struct kymo_cursor bytes)
             packet.time = field.value;
             packet.has_time = true;
         } else if (field.number == PB_PACKET_SEQUENCE_FLAGS) {
-            packet.flags = field.value;
+            packet.flags |= field.value;
+        } else if (field.number == RD_PACKET_STATE_CLEARED && field.value) {
+            packet.flags |= PB_SEQUENCE_CLEARED;
         } else if (field.number == PB_PACKET_TRACK_EVENT) {
             packet.event = field.bytes;
         } else if (field.number == PB_PACKET_TIMESTAMP_CLOCK) {
@@ -273,6 +284,7 @@ static void read_packet(struct kymo_slow_packets *slow, const struct kymo_packet
     if (packet.flags & PB_SEQUENCE_CLEARED) {
         kymo_map_deinit(&sequence->rules);
         sequence->default_clock = 0;
+        sequence->default_track = 0;
         sequence->has_state = true;
     }
     if (packet.flags & PB_SEQUENCE_NEEDS_STATE && !sequence->has_state)

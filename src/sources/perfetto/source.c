@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <stdio.h>
 
+#include "recorder/clocks.h"
 #include "sources/perfetto/link.h"
 #include "sources/perfetto/packet.h"
 #include "sources/perfetto/port.h"
@@ -53,6 +54,7 @@ struct perfetto {
     bool is_watched, is_due;
 
     /* The loop's. */
+    struct event *clock_watch; /* some SDKs use the monotonic clock */
     struct kymo_linker *linker;
     struct kymo_slow_packets *slow;
 
@@ -217,6 +219,7 @@ static void destroy(struct kymo_source *source)
     KYMO_ARRAY_FOREACH(block, &perfetto->mailbox.blocks)
         kymo_block_unref(*block);
     free(perfetto->mailbox.blocks.items);
+    kymo_clock_watch_destroy(perfetto->clock_watch);
     kymo_linker_destroy(perfetto->linker);
     kymo_slow_packets_destroy(perfetto->slow);
     pthread_mutex_destroy(&perfetto->lock);
@@ -291,6 +294,8 @@ static struct kymo_error *set_up(struct perfetto *perfetto, struct kymo_recorder
             return kymo_error_no_memory();
     }
     struct kymo_error *err = kymo_linker_create(kymo_recorder_catalog(recorder), &perfetto->linker);
+    if (!err)
+        err = kymo_clock_watch_create(kymo_recorder_loop(recorder), &perfetto->clock_watch);
     if (!err)
         err = open_port(perfetto);
     if (!err)

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 
 #include "base/proc.h"
+#include "recorder/foreign.h"
 #include "sources/spans/sockets.h"
 
 enum {
@@ -182,21 +183,14 @@ static void look_at_caller(struct kymo_finder *finder, const struct ucred *peer)
     inspect(finder, peer->pid);
 }
 
-/* False if the hello has yet to come. At the door, `peer` is NULL: each message has its own. */
-static bool hear(struct kymo_finder *finder, int connection, const struct ucred *peer)
+static void take_hello(struct kymo_finder *finder, const struct kymo_hello *hello, int fd,
+                       const struct ucred *peer)
 {
-    struct kymo_call call;
-    if (!kymo_call_receive(connection, &call))
-        return errno != EAGAIN;
-    KYMO_AUTO_CLOSE int fd = call.fd;
     const struct kymo_terms *terms = finder->terms;
-    if (!peer && fd < 0)
-        kymo_socket_ring(terms->settings.recorder);
-    peer = peer ? peer : &call.sender;
-    bool belongs = terms->is_machine_wide || call.hello.token == terms->settings.token;
+    bool belongs = terms->is_machine_wide || hello->token == terms->settings.token;
     /* The pid is 0 for a process outside our pid namespace. */
     if (fd < 0 || !belongs || !peer->pid || !kymo_pages_file_size(fd))
-        return true;
+        return;
 
     struct kymo_catalog *catalog = kymo_recorder_catalog(finder->recorder);
     uint64_t now_ns = kymo_clock_now();
@@ -205,6 +199,20 @@ static bool hear(struct kymo_finder *finder, int connection, const struct ucred 
                            .said_hello = true };
     if (visit.process)
         take_memfd(&visit, fd);
+}
+
+/* False if the hello has yet to come. At the door, `peer` is NULL: each message has its own. */
+static bool hear(struct kymo_finder *finder, int connection, const struct ucred *peer)
+{
+    uid_t user = peer ? peer->uid : kymo_recorder_target(finder->recorder)->user;
+    struct kymo_hello hello = { 0 };
+    struct kymo_foreign_parcel parcel;
+    if (kymo_foreign_receive(connection, user, &hello, sizeof(hello), &parcel) < 0)
+        return errno != EAGAIN;
+    if (!peer && parcel.fd < 0)
+        kymo_socket_ring(finder->terms->settings.recorder);
+    take_hello(finder, &hello, parcel.fd, peer ?: &parcel.sender);
+    kymo_foreign_close(&parcel.fd, user);
     return true;
 }
 
@@ -213,7 +221,7 @@ static void hang_up(struct caller *caller)
     LIST_REMOVE(caller, link);
     if (caller->event)
         event_free(caller->event);
-    close(caller->fd);
+    kymo_foreign_hang_up(&caller->fd);
     free(caller);
 }
 
@@ -244,7 +252,7 @@ static void await_hello(struct kymo_finder *finder, int *fd, const struct ucred 
 static void answer(struct kymo_finder *finder, struct event *listener, int limit)
 {
     for (; listener && limit; limit--) {
-        KYMO_AUTO_CLOSE int fd = accept4(event_get_fd(listener), NULL, NULL, SOCK_CLOEXEC);
+        KYMO_AUTO(kymo_foreign_hang_up) int fd = kymo_foreign_accept(event_get_fd(listener));
         /* Out of descriptors, it would stay readable for ever. The next scan turns it back on. */
         if (fd < 0 && errno != EAGAIN)
             event_del(listener);
@@ -405,7 +413,7 @@ static void stop_listening(struct event *event)
         return;
     int fd = event_get_fd(event);
     event_free(event);
-    close(fd);
+    kymo_foreign_hang_up(&fd);
 }
 
 void kymo_finder_destroy(struct kymo_finder *finder)

@@ -7,7 +7,6 @@
 #include "base/macros.h"
 
 enum {
-    RIGHTS_MAX = 4,
     /* Hellos wait in the door's send buffer. The kernel grants what it may of this. */
     DOOR_BUFFER_BYTES = 4 << 20,
 };
@@ -48,37 +47,4 @@ int kymo_door_open(uint32_t recorder, const char *invitation, int *command_end)
         return -1;
     *command_end = KYMO_DOOR_FD;
     return kymo_take_fd(&ours);
-}
-
-/* Keeps the first descriptor of a message, and closes any others. */
-static void take_rights(const struct cmsghdr *part, struct kymo_call *call)
-{
-    for (size_t at = 0; CMSG_LEN(at) < part->cmsg_len; at += sizeof(int)) {
-        int fd;
-        memcpy(&fd, CMSG_DATA(part) + at, sizeof(fd));
-        if (call->fd < 0)
-            call->fd = fd;
-        else
-            close(fd);
-    }
-}
-
-bool kymo_call_receive(int socket, struct kymo_call *out)
-{
-    *out = (struct kymo_call){ .fd = -1 };
-    _Alignas(struct cmsghdr) char
-        parts[CMSG_SPACE(sizeof(struct ucred)) + CMSG_SPACE(RIGHTS_MAX * sizeof(int))];
-    struct msghdr message = { .msg_iov = &(struct iovec){ &out->hello, sizeof(out->hello) },
-                              .msg_iovlen = 1,
-                              .msg_control = parts,
-                              .msg_controllen = sizeof(parts) };
-    if (recvmsg(socket, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT) < 0)
-        return false;
-    for (struct cmsghdr *part = CMSG_FIRSTHDR(&message); part; part = CMSG_NXTHDR(&message, part)) {
-        if (part->cmsg_type == SCM_RIGHTS)
-            take_rights(part, out);
-        else if (part->cmsg_type == SCM_CREDENTIALS)
-            memcpy(&out->sender, CMSG_DATA(part), sizeof(out->sender));
-    }
-    return true;
 }

@@ -1,5 +1,6 @@
 /*
- * The recorder's ends of the sockets in shm/protocol.h. None of them blocks.
+ * The recorder's ends of the sockets in shm/protocol.h. None of them blocks. Read and close them
+ * through recorder/foreign.h.
  *
  * Threads: the loop.
  */
@@ -15,12 +16,3 @@ int kymo_socket_bind(enum kymo_socket which, uint32_t number);
  * other, `*command_end`, survives exec. Returns -1 if its number is in use or over the limit.
  */
 int kymo_door_open(uint32_t recorder, const char *invitation, int *command_end);
-
-struct kymo_call {
-    struct kymo_hello hello;
-    int fd;              /* the caller's to close; -1 if none came */
-    struct ucred sender; /* at the door only */
-};
-
-/* False with errno set if no message could be read. */
-bool kymo_call_receive(int socket, struct kymo_call *out);

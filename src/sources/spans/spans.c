@@ -6,6 +6,7 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 
+#include "recorder/foreign.h"
 #include "recorder/recorder.h"
 #include "sources/spans/finder.h"
 #include "sources/spans/reduce.h"
@@ -137,7 +138,9 @@ static void drain(struct kymo_source *source, struct kymo_drain *call)
 {
     struct spans *spans = spans_of(source);
     char ring;
-    for (int i = 0; i < 1024 && recv(spans->bell, &ring, 1, 0) >= 0; i++)
+    for (int i = 0;
+         i < 1024 && kymo_foreign_receive(spans->bell, KYMO_FOREIGN_ANYONE, &ring, 1, NULL) >= 0;
+         i++)
         spans->poll_ns = POLL_MIN_NS;
     pthread_mutex_lock(&spans->lock);
     TAILQ_CONCAT(&spans->draining, &spans->arriving, drain_link);
@@ -267,7 +270,7 @@ static void destroy(struct kymo_source *source)
     while (!TAILQ_EMPTY(&spans->attached))
         retire(spans, TAILQ_FIRST(&spans->attached));
     kymo_finder_destroy(spans->finder);
-    kymo_close_fd(&spans->bell);
+    kymo_foreign_hang_up(&spans->bell);
     kymo_close_fd(&spans->resume_alarm);
     kymo_map_deinit(&spans->inodes);
     kymo_map_deinit(&spans->users);

@@ -125,7 +125,7 @@ int main(int argc, char **argv)
     struct event_base *loop = event_base_new();
     int listener;
     struct kymo_port *port;
-    check(kymo_ipc_listen(argv[1], 0600, &listener));
+    check(kymo_ipc_listen(argv[1], 0600, KYMO_IPC_NO_GROUP, &listener));
     check(kymo_port_create(&(struct kymo_port_options){ .loop = loop }, listener, &port));
     for (int i = 2; i < argc; i++)
         start(port, &recordings[i - 2], argv[i]);

@@ -13,6 +13,7 @@ static struct {
     struct kymo_route route;
     struct kymo_packet_stats stats;
     size_t held_bytes;
+    struct kymo_holdings holdings;
     struct kymo_buffer packets;
     uint64_t events, lost, blocks;
 } sink;
@@ -43,9 +44,9 @@ static void begin(struct kymo_assembler *assembler)
 {
     kymo_buffer_deinit(&sink.packets);
     memset(&sink, 0, sizeof(sink));
-    sink.route = (struct kymo_route){ .held_bytes = &sink.held_bytes,
-                                      .stats = &sink.stats,
-                                      .publish = publish };
+    sink.holdings.user_bytes = &sink.held_bytes;
+    sink.route =
+        (struct kymo_route){ .holdings = &sink.holdings, .stats = &sink.stats, .publish = publish };
     kymo_assembler_init(assembler, &sink.route);
 }
 
