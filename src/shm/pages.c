@@ -155,6 +155,13 @@ enum kymo_move kymo_chunk_end_read(const struct kymo_pages *pages, const struct 
     return move_chunk(pages, chunk, KYMO_CHUNK_BEING_READ, KYMO_CHUNK_FREE);
 }
 
+void kymo_page_clear(const struct kymo_pages *pages, uint32_t page, enum kymo_layout layout)
+{
+    uint32_t word = (uint32_t)layout << LAYOUT_SHIFT;
+    for (uint32_t index = 0; index < kymo_word_chunks(word); index++)
+        memset(kymo_page_chunk(pages, page, word, index).bytes, 0, KYMO_CHUNK_CLEARED);
+}
+
 enum kymo_move kymo_page_begin_read(const struct kymo_pages *pages, uint32_t page, uint32_t *word)
 {
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
@@ -174,8 +181,7 @@ enum kymo_move kymo_page_end_read(const struct kymo_pages *pages, uint32_t page)
     uint32_t word = kymo_page_word(pages, page), count = kymo_word_chunks(word);
     if (!count || word != with_all(word, KYMO_CHUNK_BEING_READ))
         return KYMO_MOVE_ILLEGAL;
-    for (uint32_t index = 0; index < count; index++)
-        memset(kymo_page_chunk(pages, page, word, index).bytes, 0, KYMO_CHUNK_CLEARED);
+    kymo_page_clear(pages, page, word >> LAYOUT_SHIFT & 7);
     /* The producer has no legal move on this page, so there is nothing to retry for. */
     return swap(pages, page, word, 0) ? KYMO_MOVE_PAGE_DONE : KYMO_MOVE_ILLEGAL;
 }

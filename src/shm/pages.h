@@ -93,6 +93,9 @@ enum kymo_move kymo_chunk_begin_read(const struct kymo_pages *pages,
                                      const struct kymo_chunk *chunk);
 enum kymo_move kymo_chunk_end_read(const struct kymo_pages *pages, const struct kymo_chunk *chunk);
 
+/* For the reader of a whole page: zeroes as much of each chunk that `layout` would give it. */
+void kymo_page_clear(const struct kymo_pages *pages, uint32_t page, enum kymo_layout layout);
+
 /*
  * Takes a page that has no chunk being written, all in one move. `*word` is the word from before,
  * which tells the complete chunks from the free ones. Ending the read frees them all.

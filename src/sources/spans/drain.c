@@ -35,8 +35,11 @@ static void free_chunk(struct kymo_producer *producer, const struct kymo_chunk *
 {
     /* A producer that keeps to the protocol runs out of moves on a page before we run out of tries.
      */
-    if (!kymo_moved(kymo_chunk_begin_read(&producer->pages, chunk)) ||
-        !kymo_moved(kymo_chunk_end_read(&producer->pages, chunk)))
+    bool is_taken = kymo_moved(kymo_chunk_begin_read(&producer->pages, chunk));
+    /* If the page is split next, a header that is yet to be written must not show old records. */
+    if (is_taken && chunk->size > KYMO_SHM_PAGE_SIZE / 2)
+        kymo_page_clear(&producer->pages, chunk->page, KYMO_LAYOUT_14);
+    if (!is_taken || !kymo_moved(kymo_chunk_end_read(&producer->pages, chunk)))
         producer->is_damaged = true;
 }
 
