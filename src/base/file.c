@@ -98,6 +98,17 @@ struct kymo_error *kymo_file_find(const char *path, int *out)
     return NULL;
 }
 
+struct kymo_error *kymo_file_temporary(int *out)
+{
+    const char *folder = secure_getenv("TMPDIR");
+    folder = folder && *folder ? folder : "/var/tmp";
+    *out = open(folder, O_TMPFILE | O_RDWR | O_CLOEXEC, S_IRUSR | S_IWUSR);
+    if (*out >= 0)
+        return NULL;
+    return kymo_error_from_errno(
+        errno, "cannot make a temporary file in %s (TMPDIR chooses the folder)", folder);
+}
+
 bool kymo_fd_write_all(int fd, const void *bytes, size_t size)
 {
     for (const uint8_t *at = bytes; size;) {

@@ -18,5 +18,8 @@ struct kymo_error *kymo_file_write(int dir, const char *path, const char *text);
  */
 struct kymo_error *kymo_file_find(const char *path, int *out);
 
+/* Opens a file with no name, for reading and writing, in $TMPDIR or else /var/tmp. */
+struct kymo_error *kymo_file_temporary(int *out);
+
 /* Goes on after short writes and signals. False, with errno set, on failure. */
 bool kymo_fd_write_all(int fd, const void *bytes, size_t size);

@@ -6,9 +6,6 @@
 #define KERNEL "[kernel.kallsyms]"
 #define NAMES_SHOWN 3
 
-/* On a fork that perf made up for a running process, whose own mappings follow. */
-#define MISC_FORK_EXEC (1 << 13)
-
 struct kymo_error *kymo_import_code_init(struct kymo_import_code *code,
                                          const struct kymo_perf_file *file, const char *symfs)
 {
@@ -32,8 +29,7 @@ void kymo_import_code_deinit(struct kymo_import_code *code)
     if (code->vdso)
         kymo_binary_unref(code->vdso);
     kymo_image_cache_destroy(code->cache);
-    kymo_map_deinit(&code->missing);
-    kymo_buffer_deinit(&code->missing_names);
+    kymo_missing_files_deinit(&code->missing);
 }
 
 static bool names_this_system(const struct utsname *theirs)
@@ -64,7 +60,7 @@ void kymo_import_code_apply(struct kymo_import_code *code, const struct kymo_per
 {
     if (record->type == PERF_RECORD_MMAP || record->type == PERF_RECORD_MMAP2)
         apply_mmap(code, *record);
-    else if (record->type != PERF_RECORD_FORK || !(record->misc & MISC_FORK_EXEC))
+    else if (record->type != PERF_RECORD_FORK || !(record->misc & KYMO_PERF_MISC_FORK_EXEC))
         kymo_mappings_apply(code->mappings, record);
 }
 
@@ -92,20 +88,28 @@ struct kymo_binary *kymo_import_code_kernel(struct kymo_import_code *code)
     return begins_there ? kernel : NULL;
 }
 
+void kymo_missing_files_add(struct kymo_missing_files *missing, const char *path)
+{
+    uint64_t key = kymo_hash_bytes(path, strlen(path));
+    if (kymo_map_get_number(&missing->seen, key) || !kymo_map_put_number(&missing->seen, key, 1))
+        return;
+    size_t before = missing->seen.count - 1;
+    if (before <= NAMES_SHOWN)
+        kymo_buffer_printf(&missing->names, "%s%s", before ? ", " : "",
+                           before < NAMES_SHOWN ? path : "...");
+}
+
+void kymo_missing_files_deinit(struct kymo_missing_files *missing)
+{
+    kymo_map_deinit(&missing->seen);
+    kymo_buffer_deinit(&missing->names);
+}
+
 void kymo_import_code_note_missing(struct kymo_import_code *code, const struct kymo_stack *stack)
 {
     for (size_t i = 0; i < stack->depth; i++) {
         const struct kymo_stack_module *module = stack->frames[i]->module;
-        if (module->kind != KYMO_BINARY_MISSING || module->path[0] != '/')
-            continue;
-        uint64_t key = kymo_hash_bytes(module->path, strlen(module->path));
-        if (kymo_map_get_number(&code->missing, key) ||
-            !kymo_map_put_number(&code->missing, key, 1))
-            continue;
-        const char *comma = code->missing_count ? ", " : "";
-        if (code->missing_count <= NAMES_SHOWN)
-            kymo_buffer_printf(&code->missing_names, "%s%s", comma,
-                               code->missing_count < NAMES_SHOWN ? module->path : "...");
-        code->missing_count++;
+        if (module->kind == KYMO_BINARY_MISSING && module->path[0] == '/')
+            kymo_missing_files_add(&code->missing, module->path);
     }
 }

@@ -9,18 +9,24 @@
 #include "sources/perf/mappings.h"
 #include "sources/perf/stack_table.h"
 
+/* Files that were run and are not here. A zeroed list is empty. */
+struct kymo_missing_files {
+    struct kymo_map seen;     /* has an entry for each */
+    struct kymo_buffer names; /* the first few */
+};
+
+void kymo_missing_files_add(struct kymo_missing_files *missing, const char *path);
+void kymo_missing_files_deinit(struct kymo_missing_files *missing);
+
 struct kymo_import_code {
+    struct kymo_image_cache *cache;
     struct kymo_mappings *mappings;
-    /* Of the files that stacks ran through and that are not here: how many, and the first few. */
-    size_t missing_count;
-    struct kymo_buffer missing_names;
+    struct kymo_missing_files missing; /* of those that stacks ran through */
 
     /* Private. */
     const struct kymo_perf_file *file;
-    struct kymo_image_cache *cache;
     struct kymo_binary *vdso;
     uint64_t kernel_text; /* where the recording's kernel began, or 0 */
-    struct kymo_map missing;
 };
 
 /* `symfs` may be NULL. Deinit even after a failure. */

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 
 #include "import/code.h"
+#include "import/pt/notices.h"
+#include "import/pt/sideband.h"
 #include "import/replay.h"
 #include "recorder/catalog.h"
 #include "sources/perf/feed.h"
@@ -42,6 +44,9 @@ struct import {
     struct kymo_sched_outlet outlet;
     struct kymo_handovers handovers;
     struct kymo_handover_cpu cpus[MAX_CPUS];
+    struct kymo_pt_recording pt;
+    struct kymo_pt_sideband sideband;
+    struct kymo_pt_summary pt_summary;
 
     char *argv[2];
     struct kymo_target target;
@@ -55,6 +60,11 @@ struct import {
     uint64_t lost, ring_lost, ring_lost_total;
     bool lacks_kernel, lacks_cpus, lacks_times;
 };
+
+static bool has_pt(const struct import *import)
+{
+    return import->file.has_intel_pt || import->options->raw;
+}
 
 static bool start_writing(struct import *import)
 {
@@ -112,7 +122,8 @@ static struct kymo_error *flush(struct import *import)
     import->lost = import->outlet.lost = 0;
 
     uint64_t settled_ns = kymo_clock_before(import->last_ns, LATENESS_NS);
-    kymo_output_advance(&import->output, settled_ns);
+    /* Calls are written after all else, and go back to the start. */
+    kymo_output_advance(&import->output, has_pt(import) ? 0 : settled_ns);
     kymo_mappings_prune(import->code.mappings, settled_ns, false);
     return kymo_writer_flush(&import->output.writer);
 }
@@ -179,8 +190,10 @@ static bool add_samples(struct import *import, size_t leader, struct kymo_perf_r
         uint64_t value = kymo_cursor_u64(&counts), id = kymo_cursor_u64(&counts);
         kymo_cursor_bytes(&counts, format & KYMO_PERF_FORMAT_LOST ? sizeof(uint64_t) : 0);
         size_t index = kymo_perf_file_event(&import->file, id);
-        if (index == SIZE_MAX || !value || value == kymo_map_get_number(&import->counts, id))
+        uint64_t before = kymo_map_get_number(&import->counts, id);
+        if (index == SIZE_MAX || !value || value == before)
             continue;
+        record->sample.period = value - before;
         if (!kymo_map_put_number(&import->counts, id, value) ||
             !add_sample(import, index, leader, record))
             return false;
@@ -246,6 +259,8 @@ static void add_other(struct import *import, size_t event, struct kymo_perf_reco
         count_loss(import, record, is_timed);
     kymo_perf_record_note(record, import->catalog);
     kymo_import_code_apply(&import->code, record);
+    if (has_pt(import))
+        kymo_pt_sideband_apply(&import->sideband, record, import->code.mappings);
     if (kymo_perf_record_is_switch(record) && record->pid > 0 && record->tid > 0)
         kymo_catalog_thread(import->catalog, record->pid, record->tid, record->time_ns);
     if (import->has_switches && is_timed)
@@ -277,13 +292,14 @@ static void give_notices(struct import *import)
     __auto_type say = import->options->say;
     if (import->file.is_truncated)
         say("%s is truncated; it was imported as far as it goes", import->options->name);
-    if (import->file.has_hardware_trace)
-        say("the %s data was not decoded; only the file's other records were imported",
-            import->file.has_intel_pt ? "Intel PT" : "hardware trace");
-    if (import->code.missing_count)
+    if (has_pt(import))
+        kymo_pt_give_notices(&import->pt, &import->pt_summary, import->options->raw, say);
+    else if (import->file.has_hardware_trace)
+        say("the hardware trace is not Intel PT; only the file's other records were imported");
+    if (import->code.missing.seen.count)
         say("frames have no names in %zu files that are missing or are not the recorded build "
             "(%s); give --symfs a folder that holds them",
-            import->code.missing_count, kymo_buffer_text(&import->code.missing_names));
+            import->code.missing.seen.count, kymo_buffer_text(&import->code.missing.names));
     if (import->lacks_kernel)
         say("kernel frames have no names: that takes the boot that was recorded, and the right "
             "to read /proc/kallsyms");
@@ -301,17 +317,49 @@ static void summarize(struct import *import, uint64_t bytes)
     say("wrote %s (%s): %" PRIu64 " samples, %" PRIu64 " context switches, %" PRIu64 " lost",
         import->output_name, kymo_size_format(bytes).text, counts[SOURCE_STACKS].events,
         counts[SOURCE_SCHED].events, counts[SOURCE_STACKS].lost + counts[SOURCE_SCHED].lost);
-    size_t sampled = 0;
-    for (size_t i = 0; i < import->file.events.count; i++) {
-        sampled += import->events[i].samples > 0;
+    const struct kymo_pt_summary *pt = &import->pt_summary;
+    if (has_pt(import))
+        say("  Intel PT: %" PRIu64 " instructions, %" PRIu64 " calls, %" PRIu64 " gaps",
+            pt->instructions, pt->calls, pt->gaps);
+    for (size_t i = 0; i < import->file.events.count; i++)
         if (import->events[i].samples)
             say("  %s: %" PRIu64 " samples", import->file.events.items[i].name,
                 import->events[i].samples);
-    }
-    if (sampled > 1)
-        say("`kymo report` and `kymo export` add these events together, CPU time included; "
-            "Perfetto keeps them apart");
     give_notices(import);
+}
+
+static struct kymo_error *decode_pt(struct import *import, struct kymo_pt_conversion **out)
+{
+    const struct kymo_import_options *options = import->options;
+    struct kymo_pt_summary *summary = &import->pt_summary;
+    struct kymo_error *err =
+        options->raw
+            ? kymo_pt_raw_read(options->raw, import->file.bytes, import->code.cache, &import->pt)
+            : kymo_pt_sideband_finish(&import->sideband, &import->file);
+    if (!err)
+        err =
+            kymo_pt_convert(&import->pt, &options->pt, KYMO_MAX(import->first_ns, 1), summary, out);
+    if (!err && options->raw && !summary->has_sync_point)
+        return kymo_error_format(KYMO_ERROR_INVALID,
+                                 "it has no Intel PT sync point (PSB packet); name a file of "
+                                 "packets, or give a perf.data without --pt");
+    if (!import->first_ns || summary->first_ns < import->first_ns)
+        import->first_ns = summary->first_ns;
+    import->last_ns = KYMO_MAX(import->last_ns, summary->last_ns);
+    return err;
+}
+
+/* Writes what the records have left waiting, and the calls. */
+static struct kymo_error *finish(struct import *import)
+{
+    struct kymo_pt_conversion *conversion = NULL;
+    struct kymo_error *err = has_pt(import) ? decode_pt(import, &conversion) : NULL;
+    if (!err)
+        err = flush(import);
+    if (!err && conversion)
+        err = kymo_pt_conversion_write(conversion, &import->output);
+    kymo_pt_conversion_destroy(conversion);
+    return err;
 }
 
 static struct kymo_error *convert(struct import *import)
@@ -322,11 +370,13 @@ static struct kymo_error *convert(struct import *import)
         .cpus = import->cpus,
         .follows_threads = true,
     };
+    import->pt.tasks.catalog = import->catalog;
+    import->sideband.recording = &import->pt;
     if (!import->handovers.builder)
         return kymo_error_no_memory();
     struct kymo_error *err = kymo_replay(&import->file, visit, import);
     if (!err)
-        err = flush(import);
+        err = finish(import);
     if (!import->is_writing)
         return err;
 
@@ -345,7 +395,8 @@ struct kymo_error *kymo_import_perf(const struct kymo_import_options *options)
     if (!import)
         return kymo_error_no_memory();
     import->options = options;
-    struct kymo_error *err = kymo_perf_file_init(&import->file, options->fd);
+    struct kymo_error *err = options->raw ? kymo_perf_file_init_bare(&import->file, options->fd)
+                                          : kymo_perf_file_init(&import->file, options->fd);
     if (!err)
         err = kymo_import_code_init(&import->code, &import->file, options->symfs);
     if (!err)
@@ -358,6 +409,8 @@ struct kymo_error *kymo_import_perf(const struct kymo_import_options *options)
     kymo_map_deinit(&import->counts);
     kymo_error_destroy(import->failure);
     kymo_sched_builder_destroy(import->handovers.builder);
+    kymo_pt_sideband_deinit(&import->sideband);
+    kymo_pt_recording_deinit(&import->pt);
     kymo_catalog_destroy(import->catalog);
     kymo_import_code_deinit(&import->code);
     kymo_perf_file_deinit(&import->file);

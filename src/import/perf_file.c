@@ -23,6 +23,7 @@ enum feature {
     FEATURE_HOSTNAME = 3,
     FEATURE_OSRELEASE = 4,
     FEATURE_ARCH = 6,
+    FEATURE_CPUID = 9,
     FEATURE_EVENT_DESC = 12,
     FEATURE_DIR_FORMAT = 24,
 };
@@ -42,21 +43,21 @@ static struct kymo_error *in_parts(void)
 
 static struct kymo_error *spool(int fd, int *out)
 {
-    const char *folder = secure_getenv("TMPDIR");
-    folder = folder ? folder : "/var/tmp";
-    *out = open(folder, O_TMPFILE | O_RDWR | O_CLOEXEC, S_IRUSR | S_IWUSR);
+    struct kymo_error *err = kymo_file_temporary(out);
+    if (err)
+        return err;
     char chunk[64 * KYMO_KIB];
-    for (ssize_t got = 0; *out >= 0 && kymo_fd_write_all(*out, chunk, (size_t)got);) {
+    for (ssize_t got = 0; kymo_fd_write_all(*out, chunk, (size_t)got);) {
         got = TEMP_FAILURE_RETRY(read(fd, chunk, sizeof(chunk)));
         if (got <= 0)
             return got ? kymo_error_from_errno(errno, "cannot read it") : NULL;
     }
-    return kymo_error_from_errno(errno, "cannot keep a copy in %s (TMPDIR chooses the folder)",
-                                 folder);
+    return kymo_error_from_errno(errno, "cannot keep a temporary copy (TMPDIR chooses where)");
 }
 
-static struct kymo_error *map_bytes(struct kymo_perf_file *file, int fd)
+struct kymo_error *kymo_perf_file_init_bare(struct kymo_perf_file *file, int fd)
 {
+    *file = (struct kymo_perf_file){ .system.sysname = "Linux" };
     struct stat info;
     if (fstat(fd, &info) < 0)
         return kymo_error_from_errno(errno, "cannot read it");
@@ -174,6 +175,17 @@ static void read_event_names(struct kymo_perf_file *file, struct kymo_cursor *in
     }
 }
 
+/* "GenuineIntel,6,85,4" */
+static void read_cpu(struct kymo_perf_file *file, struct kymo_cursor *in)
+{
+    char text[64] = "", *rest = text;
+    read_text(in, text, sizeof(text));
+    if (strcmp(strsep(&rest, ","), "GenuineIntel") != 0)
+        return;
+    for (size_t i = 0; rest && i < KYMO_COUNT(file->intel_cpu); i++)
+        file->intel_cpu[i] = strtoul(strsep(&rest, ","), NULL, 10);
+}
+
 static struct kymo_error *read_feature(struct kymo_perf_file *file, uint64_t feature,
                                        struct kymo_cursor in)
 {
@@ -189,6 +201,8 @@ static struct kymo_error *read_feature(struct kymo_perf_file *file, uint64_t fea
         read_text(&in, system->release, sizeof(system->release));
     else if (feature == FEATURE_ARCH)
         read_text(&in, system->machine, sizeof(system->machine));
+    else if (feature == FEATURE_CPUID)
+        read_cpu(file, &in);
     else if (feature == FEATURE_EVENT_DESC)
         read_event_names(file, &in);
     while (feature == FEATURE_BUILD_ID && !err && kymo_cursor_left(&in))
@@ -253,8 +267,7 @@ static struct kymo_error *read_file_header(struct kymo_perf_file *file, struct k
 
 struct kymo_error *kymo_perf_file_init(struct kymo_perf_file *file, int fd)
 {
-    *file = (struct kymo_perf_file){ .system.sysname = "Linux" };
-    struct kymo_error *err = map_bytes(file, fd);
+    struct kymo_error *err = kymo_perf_file_init_bare(file, fd);
     if (err)
         return err;
     struct kymo_cursor in = file->bytes;
@@ -279,6 +292,7 @@ void kymo_perf_file_deinit(struct kymo_perf_file *file)
         munmap((void *)file->bytes.at, kymo_cursor_left(&file->bytes));
     free(file->events.items);
     free(file->build_ids.items);
+    free(file->aux.items);
     kymo_map_deinit(&file->event_numbers);
     kymo_map_deinit(&file->build_id_numbers);
 }
@@ -300,6 +314,38 @@ static void learn_update(struct kymo_perf_file *file, struct kymo_cursor in)
         copy_text(in, file->events.items[index].name, sizeof(file->events.items[index].name));
 }
 
+static struct kymo_error *learn_hardware_trace(struct kymo_perf_file *file, struct kymo_cursor in)
+{
+    file->has_hardware_trace = true;
+    if ((uint32_t)kymo_cursor_u64(&in) != AUXTRACE_INTEL_PT)
+        return NULL;
+    file->has_intel_pt = true;
+    if (kymo_cursor_left(&in) <= KYMO_PERF_PT_PER_CPU * sizeof(uint64_t))
+        return damaged("the settings of Intel PT");
+    for (size_t i = 0; i < KYMO_PERF_PT_INFO_WORDS; i++)
+        file->pt_info[i] = kymo_cursor_u64(&in);
+    return NULL;
+}
+
+struct kymo_error *kymo_perf_file_add_aux(struct kymo_perf_file *file, struct kymo_cursor bytes)
+{
+    kymo_cursor_bytes(&bytes, offsetof(struct perf_event_header, size));
+    struct kymo_cursor in =
+        kymo_cursor_slice(&bytes, kymo_cursor_u16(&bytes) - sizeof(struct perf_event_header));
+    if (in.failed)
+        return NULL; /* the file ends within the record */
+    struct kymo_perf_aux aux = { .bytes = bytes };
+    kymo_cursor_u64(&in); /* the buffer's size */
+    aux.offset = kymo_cursor_u64(&in);
+    aux.reference = kymo_cursor_u64(&in);
+    kymo_cursor_u32(&in); /* the ring's index */
+    aux.tid = (pid_t)kymo_cursor_u32(&in);
+    aux.cpu = kymo_cursor_u32(&in);
+    if (in.failed)
+        return damaged("a buffer of the hardware trace");
+    return KYMO_ARRAY_PUSH(&file->aux, aux) ? NULL : kymo_error_no_memory();
+}
+
 struct kymo_error *kymo_perf_file_learn(struct kymo_perf_file *file, struct kymo_cursor record)
 {
     struct kymo_cursor in = record;
@@ -316,9 +362,7 @@ struct kymo_error *kymo_perf_file_learn(struct kymo_perf_file *file, struct kymo
         learn_update(file, in);
         return NULL;
     case KYMO_PERF_RECORD_AUXTRACE_INFO:
-        file->has_hardware_trace = true;
-        file->has_intel_pt |= kymo_cursor_u32(&in) == AUXTRACE_INTEL_PT;
-        return NULL;
+        return learn_hardware_trace(file, in);
     default:
         return NULL;
     }

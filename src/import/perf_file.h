@@ -31,6 +31,31 @@ enum kymo_perf_tool_record {
     KYMO_PERF_RECORD_COMPRESSED2 = 83,
 };
 
+/* The words of an AUXTRACE_INFO record for Intel PT. Older versions of perf write fewer. */
+enum kymo_perf_pt_info {
+    KYMO_PERF_PT_EVENT_TYPE,
+    KYMO_PERF_PT_TIME_SHIFT,
+    KYMO_PERF_PT_TIME_MULTIPLIER,
+    KYMO_PERF_PT_TIME_ZERO,
+    KYMO_PERF_PT_HAS_TIME_ZERO,
+    KYMO_PERF_PT_SNAPSHOT = 8,
+    KYMO_PERF_PT_PER_CPU,
+    KYMO_PERF_PT_MTC_PERIOD_BITS = 11, /* in the event's config */
+    KYMO_PERF_PT_TSC_TICKS,
+    KYMO_PERF_PT_CRYSTAL_TICKS,
+    KYMO_PERF_PT_NOMINAL_RATIO = 15,
+    KYMO_PERF_PT_INFO_WORDS,
+};
+
+/* A buffer of a hardware trace. */
+struct kymo_perf_aux {
+    struct kymo_cursor bytes;
+    uint64_t offset;    /* in all that went through its ring */
+    uint64_t reference; /* the TSC when perf saved it */
+    pid_t tid;
+    uint32_t cpu;
+};
+
 struct kymo_perf_file {
     struct kymo_cursor bytes, records;
     bool is_pipe;
@@ -38,7 +63,10 @@ struct kymo_perf_file {
     bool is_truncated;    /* anywhere */
     bool has_intel_pt, has_hardware_trace;
     struct kymo_perf_events events;
-    struct utsname system; /* a field is empty if the file does not tell */
+    struct utsname system;      /* a field is empty if the file does not tell */
+    unsigned long intel_cpu[3]; /* family, model and stepping, or 0 */
+    uint64_t pt_info[KYMO_PERF_PT_INFO_WORDS];
+    KYMO_ARRAY(struct kymo_perf_aux) aux;
 
     /* Private. */
     struct kymo_map event_numbers;    /* by id: 1 + the index */
@@ -49,6 +77,12 @@ struct kymo_perf_file {
 /* What cannot be mapped is first copied to a temporary file. Deinit even after a failure. */
 struct kymo_error *kymo_perf_file_init(struct kymo_perf_file *file, int fd);
 void kymo_perf_file_deinit(struct kymo_perf_file *file);
+
+/* Likewise for a file that is no perf.data: it has only its bytes. */
+struct kymo_error *kymo_perf_file_init_bare(struct kymo_perf_file *file, int fd);
+
+/* Takes in an AUXTRACE record and what there is of its buffer, both in the file's own bytes. */
+struct kymo_error *kymo_perf_file_add_aux(struct kymo_perf_file *file, struct kymo_cursor bytes);
 
 /* Takes in one of perf's own records, header included. It ignores those that describe nothing. */
 struct kymo_error *kymo_perf_file_learn(struct kymo_perf_file *file, struct kymo_cursor record);

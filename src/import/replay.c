@@ -217,10 +217,17 @@ static struct kymo_error *take_all(struct replay *replay)
         replay->offset = (size_t)(in.at - file->bytes.at);
         uint32_t type;
         enum framing framing = next_record(&in, &type, &record);
-        if (framing == PARTIAL && file->records_are_cut)
-            break;
-        if (framing != WHOLE)
+        if (framing != WHOLE && (framing != PARTIAL || !file->records_are_cut))
             return damaged(replay, "has a bad size");
+        if (type == KYMO_PERF_RECORD_AUXTRACE) {
+            const uint8_t *start = file->bytes.at + replay->offset;
+            struct kymo_error *err = kymo_perf_file_add_aux(
+                file, (struct kymo_cursor){ start, framing == WHOLE ? in.at : in.end, false });
+            if (err)
+                return err;
+        }
+        if (framing == PARTIAL)
+            break;
         bool is_packed =
             type == KYMO_PERF_RECORD_COMPRESSED || type == KYMO_PERF_RECORD_COMPRESSED2;
         struct kymo_error *err =

@@ -172,6 +172,14 @@ static void parse_other(struct kymo_cursor *in, struct kymo_perf_record *record)
     case PERF_RECORD_SWITCH_CPU_WIDE:
         parse_ids(in, &record->other.pid, &record->other.tid);
         break;
+    case PERF_RECORD_ITRACE_START:
+        parse_ids(in, &record->pid, &record->tid);
+        break;
+    case PERF_RECORD_AUX:
+        record->aux.offset = kymo_cursor_u64(in);
+        record->aux.size = kymo_cursor_u64(in);
+        record->aux.flags = kymo_cursor_u64(in);
+        break;
     case PERF_RECORD_LOST:
         record->event_id = kymo_cursor_u64(in);
         record->lost = kymo_cursor_u64(in);

@@ -14,6 +14,9 @@
 /* PERF_FORMAT_LOST, which headers before Linux 6.0 lack. */
 #define KYMO_PERF_FORMAT_LOST (1U << 4)
 
+/* On a fork that perf made up for a running process, whose own mappings follow. */
+#define KYMO_PERF_MISC_FORK_EXEC (1 << 13)
+
 struct kymo_perf_sample {
     uint64_t ip, period;
     /* Words of 8 bytes, innermost frame first, with PERF_CONTEXT_ markers among them. */
@@ -51,6 +54,10 @@ struct kymo_perf_record {
             pid_t pid, tid;
         } other;
         uint64_t lost; /* LOST and LOST_SAMPLES */
+        /* AUX: what was added to the ring of a hardware trace. */
+        struct {
+            uint64_t offset, size, flags;
+        } aux;
     };
 };
 

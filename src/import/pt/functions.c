@@ -1,0 +1,137 @@
+#include "import/pt/functions.h"
+
+#include <fnmatch.h>
+#include <inttypes.h>
+
+/* A function, and the two places that it can be at. */
+struct known {
+    struct kymo_pt_function function;
+    struct kymo_pt_place inside, entry;
+    char name[];
+};
+
+void kymo_pt_files_deinit(struct kymo_pt_files *files)
+{
+    for (size_t i = 0; i < files->all.count; i++) {
+        struct kymo_pt_file *file = files->all.items[i];
+        KYMO_MAP_FOREACH(entry, &file->functions)
+            free(entry->pointer);
+        kymo_map_deinit(&file->functions);
+        kymo_map_deinit(&file->places);
+        kymo_close_fd(&file->fd);
+        kymo_binary_unref(file->binary);
+        free(file);
+    }
+    free(files->all.items);
+    kymo_map_deinit(&files->by_serial);
+}
+
+struct kymo_pt_file *kymo_pt_files_add(struct kymo_pt_files *files, struct kymo_binary *binary)
+{
+    struct kymo_pt_file *file = kymo_map_get(&files->by_serial, binary->serial);
+    if (file)
+        return file;
+    file = malloc(sizeof(*file));
+    if (!file || !KYMO_ARRAY_PUSH(&files->all, file)) {
+        free(file);
+        return NULL;
+    }
+    *file = (struct kymo_pt_file){ .binary = kymo_binary_ref(binary),
+                                   .lock = PTHREAD_MUTEX_INITIALIZER,
+                                   .fd = -1 };
+    return kymo_map_put(&files->by_serial, binary->serial, file) ? file : NULL;
+}
+
+int kymo_pt_file_descriptor(struct kymo_pt_file *file)
+{
+    pthread_mutex_lock(&file->lock);
+    if (!file->was_opened)
+        file->fd = kymo_binary_descriptor(file->binary);
+    file->was_opened = true;
+    pthread_mutex_unlock(&file->lock);
+    return file->fd;
+}
+
+static enum kymo_pt_role role_of(const char *name)
+{
+    static const struct {
+        const char *pattern;
+        enum kymo_pt_role role;
+    } roles[] = {
+        { "*setjmp", KYMO_PT_SETJMP },
+        { "_Unwind_RaiseException", KYMO_PT_THROWS },
+        { "_Unwind_ForcedUnwind", KYMO_PT_THROWS },
+        { "_Unwind_Resume", KYMO_PT_GOES_ON },
+        { "swapcontext", KYMO_PT_SWITCHES_STACK },
+        { "__swapcontext", KYMO_PT_SWITCHES_STACK },
+        { "setcontext", KYMO_PT_SWITCHES_STACK },
+        { "__setcontext", KYMO_PT_SWITCHES_STACK },
+    };
+    for (size_t i = 0; i < KYMO_COUNT(roles); i++)
+        if (fnmatch(roles[i].pattern, name, 0) == 0)
+            return roles[i].role;
+    return KYMO_PT_ORDINARY;
+}
+
+static struct known *find_function(struct kymo_pt_file *file, struct kymo_buffer *name,
+                                   bool is_named)
+{
+    const char *text = kymo_buffer_text(name);
+    if (name->failed)
+        return NULL;
+    uint64_t key = kymo_hash_bytes(text, name->size);
+    struct known *known = kymo_map_get(&file->functions, key);
+    if (known)
+        return known;
+    known = malloc(sizeof(*known) + name->size + 1);
+    if (!known || !kymo_map_put(&file->functions, key, known)) {
+        free(known);
+        return NULL;
+    }
+    known->function = (struct kymo_pt_function){
+        .name = memcpy(known->name, text, name->size + 1),
+        .identity = is_named ? (void *)known : file,
+        .role = is_named ? role_of(text) : KYMO_PT_UNNAMED,
+    };
+    known->inside = (struct kymo_pt_place){ &known->function, false };
+    known->entry = (struct kymo_pt_place){ &known->function, true };
+    return known;
+}
+
+static struct kymo_pt_place *add_place(struct kymo_pt_file *file, uint64_t address)
+{
+    KYMO_AUTO_BUFFER struct kymo_buffer name = { 0 };
+    uint64_t start = 0;
+    bool is_named = kymo_binary_symbol(file->binary, address, &name, &start);
+    bool is_entry = is_named && start == address;
+    /* Compilers move a function's rare paths to "NAME.cold" or "NAME.cold.1". */
+    const uint8_t *cold = is_named ? memmem(name.data, name.size, ".cold", 5) : NULL;
+    if (cold && (cold + 5 == name.data + name.size || cold[5] == '.')) {
+        name.size = (size_t)(cold - name.data);
+        is_entry = false;
+    }
+    if (!is_named)
+        kymo_buffer_printf(&name, "%s+0x%" PRIx64, basename(file->binary->path), address);
+
+    struct known *known = find_function(file, &name, is_named);
+    if (!known)
+        return NULL;
+    struct kymo_pt_place *place = is_entry ? &known->entry : &known->inside;
+    return kymo_map_put(&file->places, address, place) ? place : NULL;
+}
+
+bool kymo_pt_file_place(struct kymo_pt_file *file, uint64_t address, struct kymo_pt_place *out)
+{
+    *out = (struct kymo_pt_place){ 0 };
+    if (kymo_pt_file_descriptor(file) < 0) {
+        file->was_missed = true;
+        return true;
+    }
+    pthread_mutex_lock(&file->lock);
+    const struct kymo_pt_place *place = kymo_map_get(&file->places, address);
+    place = place ? place : add_place(file, address);
+    pthread_mutex_unlock(&file->lock);
+    if (place)
+        *out = *place;
+    return place;
+}

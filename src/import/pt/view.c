@@ -1,0 +1,81 @@
+#include "import/pt/view.h"
+
+#include <stdio.h>
+
+/* libipt searches its sections one by one, and has room for 65,535. */
+#define SECTIONS_MAX 4096
+
+void kymo_pt_view_deinit(struct kymo_pt_view *view)
+{
+    KYMO_MAP_FOREACH(entry, &view->images)
+        pt_image_free(entry->pointer);
+    kymo_map_deinit(&view->images);
+    pt_iscache_free(view->sections);
+    view->images = (struct kymo_map){ 0 };
+    view->sections = NULL;
+    view->section_count = 0;
+}
+
+void kymo_pt_view_trim(struct kymo_pt_view *view)
+{
+    if (view->section_count > SECTIONS_MAX)
+        kymo_pt_view_deinit(view);
+}
+
+/* Code that cannot be added, such as that past the end of its file, is a gap when it is reached. */
+static void add_section(struct kymo_pt_view *view, struct pt_image *image,
+                        const struct kymo_pt_mapping *mapping)
+{
+    int fd = mapping->file ? kymo_pt_file_descriptor(mapping->file) : -1;
+    if (fd < 0)
+        return;
+    char path[32];
+    (void)snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+    int result = pt_iscache_add_file(view->sections, path, mapping->offset,
+                                     mapping->end - mapping->start, mapping->start);
+    if (result > 0)
+        result = pt_image_add_cached(image, view->sections, result, NULL);
+    view->failed |= result == -pte_nomem;
+    view->section_count++;
+}
+
+struct pt_image *kymo_pt_view_image(struct kymo_pt_view *view, const struct kymo_pt_layout *layout)
+{
+    struct pt_image *image = kymo_map_get(&view->images, (uintptr_t)layout);
+    if (image)
+        return image;
+    if (!view->sections && (view->sections = pt_iscache_alloc(NULL)))
+        pt_iscache_set_limit(view->sections, view->memory_limit);
+    image = view->sections ? pt_image_alloc(NULL) : NULL;
+    if (!image || !kymo_map_put(&view->images, (uintptr_t)layout, image)) {
+        pt_image_free(image);
+        view->failed = true;
+        return NULL;
+    }
+    KYMO_ARRAY_FOREACH(mapping, &layout->mappings)
+        add_section(view, image, mapping);
+    return image;
+}
+
+/* libipt tells this of a block only once it has cached it, which would make output vary. */
+bool kymo_pt_view_is_direct(struct kymo_pt_view *view, int section, uint64_t address)
+{
+    enum {
+        PREFIX_BND = 0xf2,
+        JUMP_NEAR = 0xe9,
+        JUMP_SHORT = 0xeb
+    };
+    uint8_t bytes[2] = { 0 };
+    pt_iscache_read(view->sections, bytes, sizeof(bytes), section, address);
+    uint8_t opcode = bytes[bytes[0] == PREFIX_BND];
+    return opcode == JUMP_NEAR || opcode == JUMP_SHORT;
+}
+
+void kymo_pt_view_look_up(struct kymo_pt_view *view, const struct kymo_pt_layout *layout,
+                          uint64_t address, struct kymo_pt_recent_place *out)
+{
+    *out = (struct kymo_pt_recent_place){ .address = address, .layout = layout };
+    const struct kymo_pt_mapping *mapping = layout ? kymo_pt_layout_find(layout, address) : NULL;
+    if (mapping && mapping->file)
+        view->failed |= !kymo_pt_file_place(mapping->file, address - mapping->bias, &out->place);
+}
