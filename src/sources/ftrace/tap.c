@@ -1,7 +1,6 @@
 #include "sources/ftrace/tap.h"
 
-#include <glob.h>
-
+#include "base/cpus.h"
 #include "base/file.h"
 #include "base/proc.h"
 #include "recorder/thread.h"
@@ -16,17 +15,6 @@ static const size_t most_cpu_bytes[] = {
     [KYMO_FEED_BULK] = 8 * KYMO_MIB,
     [KYMO_FEED_URGENT] = 256 * KYMO_KIB,
 };
-
-/* Those that are there, online or not. Virtual machines often have many more possible ones. */
-static size_t present_cpus(void)
-{
-    glob_t found;
-    if (glob("/sys/devices/system/cpu/cpu[0-9]*", GLOB_NOSORT, NULL, &found))
-        return (size_t)sysconf(_SC_NPROCESSORS_CONF);
-    size_t count = found.gl_pathc;
-    globfree(&found);
-    return count;
-}
 
 /*
  * Before Linux 6.1 one record makes a pipe readable. Waking for each would cost more than the
@@ -69,7 +57,8 @@ struct kymo_error *kymo_tap_init(struct kymo_tap *tap, enum kymo_feed_kind kind,
 {
     bool urgent = kind == KYMO_FEED_URGENT;
     struct kymo_instance_config config = {
-        .cpu_bytes = kymo_instance_cpu_bytes(BUDGET, most_cpu_bytes[kind], present_cpus()),
+        .cpu_bytes =
+            kymo_instance_cpu_bytes(BUDGET, most_cpu_bytes[kind], kymo_cpus_count_present()),
         .wake_percent = urgent ? 0 : WAKE_PERCENT,
         .keeps_time = true,
         .graph = graph,
