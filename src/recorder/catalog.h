@@ -85,6 +85,10 @@ void kymo_catalog_note_user(struct kymo_catalog *catalog, pid_t pid, uid_t user,
 void kymo_catalog_note_inner_tid(struct kymo_catalog *catalog, pid_t pid, pid_t tid,
                                  pid_t inner_tid, uint64_t time_ns);
 
+/* What a process says its pid is. */
+void kymo_catalog_note_own_pid(struct kymo_catalog *catalog, pid_t pid, pid_t own_pid,
+                               uint64_t time_ns);
+
 /*
  * Puts a process and its descendants in the target, for a source that has proof: the process
  * holds the recording's token, or inherited an event that was opened on the target.

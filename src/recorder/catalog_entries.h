@@ -76,6 +76,7 @@ struct group {
         NESTING_NONE,
         NESTING_NESTED
     } nesting;
+    bool claims_our_pid; /* it has said that its pid is the one that we know it by */
 };
 
 /* What is left of a thread that was forgotten early, so that a late mention keeps its track. */

@@ -54,6 +54,16 @@ void kymo_catalog_note_inner_tid(struct kymo_catalog *catalog, pid_t pid, pid_t 
         alias->inner_tid = inner_tid;
 }
 
+void kymo_catalog_note_own_pid(struct kymo_catalog *catalog, pid_t pid, pid_t own_pid,
+                               uint64_t time_ns)
+{
+    struct group *group = kymo_catalog_group(catalog, pid, time_ns);
+    if (group && own_pid == pid)
+        group->claims_our_pid = true;
+    else if (own_pid > 0)
+        kymo_catalog_note_inner_tid(catalog, pid, pid, own_pid, time_ns);
+}
+
 static bool was_alive(const struct group *group, struct alias *alias, uint64_t time_ns)
 {
     if (alias->start_ns > time_ns)
@@ -154,8 +164,10 @@ pid_t kymo_catalog_outer_tid(struct kymo_catalog *catalog, pid_t pid, pid_t inne
     if (group->nesting == NESTING_NONE)
         return inner_tid;
     if (group->nesting == NESTING_UNKNOWN) {
+        /* /proc says nothing of a process that is gone, but its own idea of its pid tells as much.
+         */
         const struct task *task = kymo_catalog_find(catalog, inner_tid, time_ns);
-        if (task && task->group == group)
+        if (group->claims_our_pid || (task && task->group == group))
             return inner_tid;
     }
 

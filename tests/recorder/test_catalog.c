@@ -311,6 +311,17 @@ TEST(outside_a_namespace_ids_are_the_same)
     assert_int_equal(kymo_catalog_outer_tid(catalog, ROOT, THREAD, t0 + 2 * MS), THREAD);
 }
 
+TEST(a_process_that_is_gone_is_believed_about_its_pid)
+{
+    fork_at(ROOT, MANY, MANY, 1 * US);
+    assert_int_equal(kymo_catalog_outer_tid(catalog, MANY, MANY + 1, t0 + 2 * US), 0);
+    kymo_catalog_note_own_pid(catalog, MANY, MANY, t0 + 2 * US);
+    assert_int_equal(kymo_catalog_outer_tid(catalog, MANY, MANY + 1, t0 + 2 * US), MANY + 1);
+    kymo_catalog_note_own_pid(catalog, MANY, 7, t0 + 2 * US);
+    assert_int_equal(kymo_catalog_outer_tid(catalog, MANY, 7, t0 + 2 * US), MANY);
+    assert_int_equal(kymo_catalog_outer_tid(catalog, MANY, 8, t0 + 2 * US), 0);
+}
+
 /*
  * Threads overlap in a namespace while other tasks take ids inside and outside it. The ids of a
  * few are caught. The rest must be translated rightly or not at all, and always on a quiet machine.
@@ -376,6 +387,7 @@ int main(void)
         CASE(a_thread_forgotten_under_churn_keeps_its_track),
         CASE(a_fork_storm_evicts_only_its_own_user),
         CASE(outside_a_namespace_ids_are_the_same),
+        CASE(a_process_that_is_gone_is_believed_about_its_pid),
         CASE(nothing_is_inferred_while_reports_lag),
         CASE(inner_ids_are_never_translated_wrongly),
     };

@@ -141,9 +141,8 @@ static void take_memfd(void *context, int fd)
             kymo_producer_destroy(producer);
             return;
         }
-        if (producer->inner_pid != pid && producer->inner_pid > 0)
-            kymo_catalog_note_inner_tid(kymo_recorder_catalog(finder->recorder), pid, pid,
-                                        producer->inner_pid, kymo_clock_now());
+        kymo_catalog_note_own_pid(kymo_recorder_catalog(finder->recorder), pid, producer->inner_pid,
+                                  kymo_clock_now());
         producer->pid = pid;
         producer->user = visit->user;
         producer->process = kymo_process_ref(visit->process);

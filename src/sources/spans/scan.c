@@ -193,19 +193,6 @@ static void take_closed(struct scan *scan, uint64_t *record)
     *record = kymo_note_with_count(KYMO_NOTE_CLOSED, shown);
 }
 
-/* The recorder's id for one of a producer's threads, or 0 if it cannot be told. */
-static pid_t outer_tid(struct kymo_catalog *catalog, const struct kymo_producer *producer,
-                       pid_t inner_tid, uint64_t time_ns)
-{
-    if (inner_tid == producer->inner_pid)
-        return producer->pid;
-    pid_t tid = kymo_catalog_outer_tid(catalog, producer->pid, inner_tid, time_ns);
-    /* /proc says nothing of a process that is gone, but its own idea of its pid tells as much. */
-    bool shares_ids =
-        producer->inner_pid == producer->pid && !kymo_process_is_nested(producer->process);
-    return !tid && shares_ids ? inner_tid : tid;
-}
-
 static bool take_thread(struct scan *scan, const uint64_t *record, bool is_new)
 {
     struct kymo_lane *lane = scan->lane;
@@ -221,7 +208,9 @@ static bool take_thread(struct scan *scan, const uint64_t *record, bool is_new)
     pid_t pid = scan->producer->pid;
     uint64_t time_ns = time_of(scan);
     if (is_new) {
-        pid_t tid = outer_tid(catalog, scan->producer, (pid_t)note.tid, time_ns);
+        pid_t tid = note.tid == scan->producer->inner_pid
+                        ? pid
+                        : kymo_catalog_outer_tid(catalog, pid, (pid_t)note.tid, time_ns);
         struct kymo_thread *thread = tid ? kymo_catalog_thread(catalog, pid, tid, time_ns) : NULL;
         scan->segment.thread = lane->thread = thread ? kymo_thread_ref(thread) : NULL;
         scan->segment.inner_tid = lane->inner_tid = (pid_t)note.tid;
