@@ -8,16 +8,26 @@ void kymo_weights_deinit(struct kymo_weights *profile)
 }
 
 bool kymo_weights_add(struct kymo_weights *profile, struct kymo_trace_thread *thread,
-                      kymo_stack_id stack, uint64_t ns)
+                      kymo_stack_id stack, uint64_t ns, uint64_t period)
 {
     struct kymo_weight *entry = KYMO_ARRAY_BY_KEY(&profile->entries, &profile->places,
                                                   (uint64_t)thread->index << 32 | stack);
     if (!entry)
         return false;
-    *entry = (struct kymo_weight){ thread, stack, entry->count + 1, entry->ns + ns };
+    uint64_t weight = KYMO_MAX(period, 1);
+    *entry = (struct kymo_weight){ thread, stack, entry->count + 1, entry->ns + ns,
+                                   entry->weight + weight };
+    profile->weight += weight;
     profile->count++;
     profile->ns += ns;
     return true;
+}
+
+uint64_t kymo_weights_time(const struct kymo_weights *profile, const struct kymo_weight *entry)
+{
+    if (profile->weight == profile->count || !profile->weight)
+        return entry->ns;
+    return (uint64_t)((unsigned __int128)profile->ns * entry->weight / profile->weight);
 }
 
 static int by_self(const void *left, const void *right)
@@ -48,12 +58,12 @@ bool kymo_weights_functions(const struct kymo_weights *profile, const struct kym
             if (!function)
                 return false;
             function->name = name;
-            function->total += entry->count;
+            function->total += entry->weight;
             if (at != entry->stack)
                 continue;
-            function->self += entry->count;
-            function->self_ns += entry->ns;
-            if (!function->heaviest || entry->count > function->heaviest->count)
+            function->self += entry->weight;
+            function->self_ns += kymo_weights_time(profile, entry);
+            if (!function->heaviest || entry->weight > function->heaviest->weight)
                 function->heaviest = entry;
         }
     }
@@ -70,7 +80,7 @@ static bool descend(struct kymo_tree *tree, struct kymo_map *places, uint32_t *n
     if (!child)
         return false;
     *child = (struct kymo_tree_node){ frame->function, *node, frame->in_kernel,
-                                      child->count + entry->count, child->ns + entry->ns };
+                                      child->weight + entry->weight, child->ns + entry->ns };
     *node = (uint32_t)(child - tree->items);
     return true;
 }
@@ -80,7 +90,7 @@ bool kymo_weights_tree(const struct kymo_weights *profile, const struct kymo_tra
 {
     KYMO_AUTO(kymo_map_deinit) struct kymo_map places = { 0 };
     KYMO_ARRAY(kymo_stack_id) path = { 0 };
-    struct kymo_tree_node root = { .count = profile->count, .ns = profile->ns };
+    struct kymo_tree_node root = { .weight = profile->weight, .ns = profile->ns };
     bool ok = KYMO_ARRAY_PUSH(out, root);
     KYMO_ARRAY_FOREACH(entry, &profile->entries) {
         KYMO_STACK_FOREACH(at, trace, entry->stack)

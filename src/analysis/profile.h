@@ -7,23 +7,27 @@ struct kymo_weight {
     struct kymo_trace_thread *thread;
     kymo_stack_id stack;
     uint64_t count, ns; /* samples and the time they stand for, or waits and their length */
+    uint64_t weight; /* what shares go by: the sum of the samples' own periods, or else `count` */
 };
 
 struct kymo_weights {
     KYMO_ARRAY(struct kymo_weight) entries;
-    uint64_t count, ns; /* in all */
+    uint64_t count, ns, weight; /* in all */
     struct kymo_map places;
 };
 
 void kymo_weights_deinit(struct kymo_weights *profile);
 
-/* Adds one sample or wait; false when out of memory. */
+/* Adds one sample or wait, whose `period` may be 0. False when out of memory. */
 bool kymo_weights_add(struct kymo_weights *profile, struct kymo_trace_thread *thread,
-                      kymo_stack_id stack, uint64_t ns);
+                      kymo_stack_id stack, uint64_t ns, uint64_t period);
+
+/* An entry's time. Where samples have periods of their own, it is shared out by those. */
+uint64_t kymo_weights_time(const struct kymo_weights *profile, const struct kymo_weight *entry);
 
 struct kymo_function {
     kymo_string_id name;
-    uint64_t self, total; /* samples in it, and in it or what it called */
+    uint64_t self, total; /* the weight in it, and in it or what it called */
     uint64_t self_ns;
     /* The heaviest entry that ends in it. */
     const struct kymo_weight *heaviest;
@@ -42,7 +46,7 @@ struct kymo_tree_node {
     kymo_string_id name;
     uint32_t parent; /* always a lower index */
     bool in_kernel;
-    uint64_t count, ns; /* with all below it */
+    uint64_t weight, ns; /* with all below it */
 };
 
 struct kymo_tree {

@@ -183,6 +183,22 @@ static void add_spans(const struct kymo_summary *summary, size_t rows, struct js
     }
 }
 
+static void add_events(const struct kymo_summary *summary, struct json_object *report)
+{
+    const struct kymo_trace *trace = &summary->trace;
+    const struct kymo_trace_measure *chosen = kymo_selection_measure(&summary->selection, trace);
+    if (chosen)
+        kymo_json_set_name(report, "event", trace, chosen->name);
+    kymo_json_set_uint(report, "samples", summary->cpu_profile.count);
+    kymo_json_set_uint(report, "weight", summary->cpu_profile.weight);
+    struct json_object *array = kymo_json_add_array(report, "events");
+    KYMO_ARRAY_FOREACH(measure, &trace->measures) {
+        struct json_object *row = kymo_json_add_row(array);
+        kymo_json_set_name(row, "name", trace, measure->name);
+        kymo_json_set_uint(row, "samples", measure->samples);
+    }
+}
+
 static void add_functions(const struct kymo_summary *summary, size_t rows,
                           struct json_object *array)
 {
@@ -248,7 +264,7 @@ struct json_object *kymo_summary_json(const struct kymo_summary *summary, size_t
     struct json_object *report = kymo_heading_json(summary);
     add_cpu(summary, rows, report);
     add_spans(summary, rows, kymo_json_add_array(report, "spans"));
-    kymo_json_set_uint(report, "samples", summary->cpu_profile.count);
+    add_events(summary, report);
     add_functions(summary, rows, kymo_json_add_array(report, "functions"));
     kymo_waits_json(summary, NULL, rows, kymo_json_add_array(report, "waits"));
     kymo_memory_json(summary, rows, report);

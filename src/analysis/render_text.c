@@ -192,34 +192,42 @@ static void print_unnamed(const struct kymo_summary *summary, struct kymo_sheet 
     KYMO_ARRAY_FOREACH(entry, &summary->cpu_profile.entries) {
         const struct kymo_trace_frame *frame =
             entry->stack ? kymo_stack_frame(&summary->trace, entry->stack) : NULL;
-        unnamed += frame && !frame->named && frame->build_id ? entry->count : 0;
+        unnamed += frame && !frame->named && frame->build_id ? entry->weight : 0;
     }
-    if (unnamed > summary->cpu_profile.count / 4)
+    if (unnamed > summary->cpu_profile.weight / 4)
         kymo_sheet_row(sheet,
                        "  %s of the samples are in stripped code; --symbols DIR can name it.",
-                       kymo_share_format(unnamed, summary->cpu_profile.count).text);
+                       kymo_share_format(unnamed, summary->cpu_profile.weight).text);
 }
 
 static void print_functions(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     const struct kymo_trace *trace = &summary->trace;
-    uint64_t samples = summary->cpu_profile.count;
+    uint64_t weight = summary->cpu_profile.weight;
     if (!summary->functions.count)
         return;
     kymo_sheet_gap(sheet);
-    kymo_sheet_row(sheet, "%9s %8s  FUNCTION < ITS MAIN CALLER (%s samples)", "SELF", "TOTAL",
-                   KYMO_NUMBER(samples));
+    const char *event = kymo_summary_event(summary);
+    bool is_usual = !*event || (strcmp(event, "cpu-clock") == 0 && trace->measures.count == 1);
+    kymo_sheet_row(sheet, "%9s %8s  FUNCTION < ITS MAIN CALLER (%s samples%s%s)", "SELF", "TOTAL",
+                   KYMO_NUMBER(summary->cpu_profile.count), is_usual ? "" : " of ",
+                   is_usual ? "" : event);
     KYMO_ARRAY_FOREACH_FIRST(function, &summary->functions, sheet->rows) {
         if (!function->self)
             break;
         const struct kymo_weight *heaviest = function->heaviest;
         kymo_buffer_printf(&sheet->line, "%9s %8s  ",
-                           kymo_share_format(function->self, samples).text,
-                           kymo_share_format(function->total, samples).text);
+                           kymo_share_format(function->self, weight).text,
+                           kymo_share_format(function->total, weight).text);
         kymo_stack_describe_running(trace, heaviest->stack, 2, &sheet->line);
         kymo_sheet_row(sheet, ", in %s", kymo_trace_text(trace, heaviest->thread->process->name));
     }
     print_unnamed(summary, sheet);
+    if (trace->measures.count > 1) {
+        kymo_buffer_printf(&sheet->line, "  Other samples, for --event: ");
+        kymo_measures_list(trace, kymo_selection_measure(&summary->selection, trace), &sheet->line);
+        kymo_sheet_row(sheet, "%s", "");
+    }
 }
 
 void kymo_wait_print(const struct kymo_trace *trace, const struct kymo_wait_row *row,

@@ -59,7 +59,7 @@ static bool collect_wait(struct kymo_collector *collector, const struct kymo_sli
                                        .waker_stack = slice->waker_stack,
                                        .waker_tid = slice->waker_tid,
                                        .finished = slice->finished };
-    return kymo_weights_add(&summary->wait_profile, thread, slice->stack, end_ns - begin_ns);
+    return kymo_weights_add(&summary->wait_profile, thread, slice->stack, end_ns - begin_ns, 0);
 }
 
 static bool collect_life(struct kymo_summary *summary, const struct kymo_slice *slice)
@@ -122,7 +122,7 @@ static struct kymo_error *on_event(void *context, const struct kymo_trace_event 
     if (event->kind == KYMO_READ_SAMPLE)
         return kymo_error_unless(mark_target(collector, event->thread, event->period_ns) &&
                                  kymo_weights_add(&collector->summary->cpu_profile, event->thread,
-                                                  event->stack, event->period_ns));
+                                                  event->stack, event->period_ns, event->period));
     return kymo_error_unless(event->category != collector->recorder_category ||
                              kymo_collect_note(collector, event));
 }

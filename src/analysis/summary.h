@@ -178,6 +178,14 @@ void kymo_summary_notices(const struct kymo_summary *summary, struct kymo_buffer
 /* Whether memory pressure or an OOM kill is among its triggers. */
 bool kymo_summary_is_about_memory(const struct kymo_summary *summary);
 
+/* The name of the measure whose samples it has, or "". */
+static inline const char *kymo_summary_event(const struct kymo_summary *summary)
+{
+    const struct kymo_trace_measure *measure =
+        kymo_selection_measure(&summary->selection, &summary->trace);
+    return kymo_trace_text(&summary->trace, measure ? measure->name : 0);
+}
+
 static inline uint64_t kymo_summary_length(const struct kymo_summary *summary)
 {
     return summary->selection.to_ns - summary->selection.from_ns;

@@ -298,6 +298,10 @@ static struct kymo_error *on_point(struct walk *walk, const struct kymo_trace_ev
     bool is_counter = event->kind == KYMO_READ_COUNTER;
     if (event->category == walk->recorder)
         return walk->visitor.event(walk->context, event);
+    if (event->kind == KYMO_READ_SAMPLE &&
+        !kymo_selection_has_sample(walk->selection, walk->trace, event) &&
+        !walk->visitor.takes_every_measure)
+        return NULL;
     if (event->time_ns > selection->to_ns ||
         !(event->track ? has_track(walk, event->track, is_counter)
                        : kymo_selection_has_thread(selection, event->thread)))

@@ -1,6 +1,6 @@
 /*
  * A trace as stretches of time: slices with both their ends, and the states of threads. This is
- * where --process, --from and --to take effect, for every command that reads a trace.
+ * where --process, --event, --from and --to take effect, for every command that reads a trace.
  */
 #pragma once
 
@@ -18,6 +18,7 @@ struct kymo_query {
     const char *path;
     const char *const *processes; /* names or pids; an unknown one is an error */
     size_t process_count;
+    const char *event; /* the measure whose samples count; an unknown one is an error */
     struct kymo_moment from, to;
     struct kymo_read_hooks hooks;
 };
@@ -82,6 +83,8 @@ struct kymo_visitor {
      * before it was switched out, and slept before it was woken. Perfetto shows no such stretch.
      */
     bool infers_first_stretch;
+    /* Gives the samples of every measure, not just those of the selected one. */
+    bool takes_every_measure;
 };
 
 /* What the query came to. Reading fills it before the first visit. */
@@ -90,6 +93,7 @@ struct kymo_selection {
     /* By index, with --process; else NULL. */
     bool *threads, *processes;
     size_t thread_count, process_count;
+    size_t measure; /* 1 + its index in the trace; with no --event, 0 until the first sample */
 };
 
 void kymo_selection_deinit(struct kymo_selection *selection);
@@ -108,11 +112,27 @@ static inline bool kymo_selection_has_process(const struct kymo_selection *selec
            (process->index < selection->process_count && selection->processes[process->index]);
 }
 
+/* The measure whose samples count, or NULL if it has none so far. */
+static inline const struct kymo_trace_measure *
+kymo_selection_measure(const struct kymo_selection *selection, const struct kymo_trace *trace)
+{
+    bool is_known = selection->measure && selection->measure <= trace->measures.count;
+    return is_known ? &trace->measures.items[selection->measure - 1] : NULL;
+}
+
+/* Samples of different measures must not be added up. The first call settles the default. */
+bool kymo_selection_has_sample(struct kymo_selection *selection, const struct kymo_trace *trace,
+                               const struct kymo_trace_event *sample);
+
+/* Appends the first few measures but `except`, which may be NULL, with their numbers of samples. */
+void kymo_measures_list(const struct kymo_trace *trace, const struct kymo_trace_measure *except,
+                        struct kymo_buffer *out);
+
 /* Whether `wanted` is this id, in decimal, or this name. */
 bool kymo_task_matches(const struct kymo_trace *trace, const char *wanted, pid_t id,
                        kymo_string_id name);
 
-/* Resolves what needs a reading of its own: processes, and times from the end. For kymo_walk(). */
+/* For kymo_walk(): what needs a reading of its own. Processes, a measure, times from the end. */
 struct kymo_error *kymo_selection_prepare(const struct kymo_query *query,
                                           struct kymo_selection *selection);
 

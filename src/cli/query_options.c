@@ -12,6 +12,7 @@
 
 static struct kymo_strings processes, symbol_folders;
 static struct kymo_moment from, to;
+static const char *event;
 
 static struct kymo_error *parse_moment(const char *text, void *place)
 {
@@ -23,6 +24,8 @@ static struct kymo_error *parse_moment(const char *text, void *place)
 const struct kymo_option kymo_query_options[] = {
     { "process", 0, "NAME|PID", "only this process; may be repeated", kymo_option_texts,
       &processes },
+    { "event", 0, "NAME", "the samples of this event (default: a clock or cycles, else the first)",
+      kymo_option_text, &event },
     { "from", 0, "TIME", "start this long into the trace; -2s is 2 s before its end", parse_moment,
       &from },
     { "to", 0, "TIME", "stop there, likewise", parse_moment, &to },
@@ -96,6 +99,7 @@ struct kymo_error *kymo_cli_query_init(struct kymo_cli_query *query, const char 
         .path = path,
         .processes = processes.items,
         .process_count = processes.count,
+        .event = event,
         .from = from,
         .to = to,
         .hooks = { .progress = isatty(STDERR_FILENO) ? show_progress : NULL, .context = query },

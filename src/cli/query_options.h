@@ -1,4 +1,4 @@
-/* What the commands that read a trace share: --process, --from, --to, --symbols, and progress. */
+/* What the commands that read a trace share: the options that narrow it, --symbols, progress. */
 #pragma once
 
 #include "analysis/walk.h"

@@ -117,6 +117,11 @@ enum {
     PB_SAMPLE_CPU_MODE = 5,
     PB_SAMPLE_TIMEBASE_COUNT = 6,
     PB_SAMPLE_RECORDS_LOST = 17,
+    /*
+     * kymo's own: the events that this sample stands for. Perfetto has only a running total, which
+     * would give the first sample of a window the weight of all that came before it.
+     */
+    PB_SAMPLE_KYMO_PERIOD = 2000,
     PB_CPU_MODE_KERNEL = 1,
     PB_CPU_MODE_USER = 2,
     PB_SAMPLE_DEFAULTS_TIMEBASE = 1,

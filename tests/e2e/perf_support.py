@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import Trace, program, start, wait_until
+from harness import Trace, need_program, need_root, program, run, start, wait_until
 
 WORKLOAD = program("perf-workload")
 MAIN_TO_SPIN = ";main;a;b;spin;"
@@ -123,3 +123,12 @@ def open_files(pid):
         except FileNotFoundError:
             continue
     return found
+
+
+def perf_record(*arguments, pipe=False):
+    need_root()
+    command = (need_program("perf"), "record", "-N", "--no-bpf-event", "--sample-cpu", "-m", "8M")
+    if pipe:
+        run("sh", "-c", '"$@" >perf.data', "sh", *command, "-o", "-", *arguments)
+    else:
+        run(*command, "-o", "perf.data", *arguments)

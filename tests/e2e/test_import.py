@@ -10,22 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from harness import Trace, kymo, need_program, need_root, program, run
-from perf_support import MAIN_TO_SPIN, WORKLOAD, assert_share, count, samples
+from harness import Trace, kymo, program, run
+from perf_support import MAIN_TO_SPIN, WORKLOAD, assert_share, count, perf_record, samples
+from report_support import report
 
 CLOCK = ("-e", "cpu-clock", "-F", 999)
 DWARF = (*CLOCK, "--call-graph", "dwarf")
 MMAP2, COMM, SAMPLE, LOST, ATTR, ROUND, AUXTRACE_INFO, AUXTRACE = 10, 3, 9, 2, 64, 68, 70, 71
 HEADING = re.compile(r"\s*(.*?)\s+(\d+)/(\d+)\s+\[(\d+)\]\s+(\d+)\.(\d{9}):\s+(\S+):")
-
-
-def perf_record(*arguments, pipe=False):
-    need_root()
-    command = (need_program("perf"), "record", "-N", "--no-bpf-event", "--sample-cpu", "-m", "8M")
-    if pipe:
-        run("sh", "-c", '"$@" >perf.data', "sh", *command, "-o", "-", *arguments)
-    else:
-        run(*command, "-o", "perf.data", *arguments)
 
 
 def perf_script(*options):
@@ -169,12 +161,24 @@ def test_names_never_come_from_this_machine():
     assert trace.column("select name from process where name != ''") == ["elsewhere"]
 
 
-def test_intel_pt_is_passed_over_with_a_notice():
-    made(entry(AUXTRACE_INFO, struct.pack("II", 1, 0)), sample(7, 100),
+def test_another_hardware_trace_is_passed_over_with_a_notice():
+    made(entry(AUXTRACE_INFO, struct.pack("II", 3, 0)), sample(7, 100),
          entry(AUXTRACE, struct.pack("Q32x", 40)), sample(8, 150), sample(7, 200))
     trace = imported()
-    assert "the Intel PT data was not decoded" in trace.result.stderr
+    assert "the hardware trace is not Intel PT" in trace.result.stderr
     assert [s.pid for s in samples(trace)] == [7, 7]
+
+
+def test_events_with_no_names_are_told_apart_by_what_they_count():
+    user, kernel, core, atom = 1 << 5, 1 << 4, 4 << 32, 8 << 32
+    events = [(core, user), (atom, user), (core, kernel), (atom | 1, 0)]
+    Path("perf.data").write_bytes(b"PERFILE2" + struct.pack("Q", 16) + b"".join(
+        entry(ATTR, struct.pack("IIQQQQQ16xQ", 0, 64, config, 1000, 0x10006, 0, excluded, id))
+        for id, (config, excluded) in enumerate(events, 1)) + b"".join(
+        entry(SAMPLE, struct.pack("QIIQ", id, 7, 7, 100 * id)) for id in range(1, 5)))
+    imported()
+    assert [tuple(row.values()) for row in report("trace")["events"]] == [
+        ("cycles:u", 2), ("cycles:k", 1), ("instructions", 1)]
 
 
 def test_a_long_pipe_on_standard_input_keeps_samples_and_losses():

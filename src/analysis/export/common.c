@@ -46,7 +46,8 @@ struct kymo_error *kymo_export_walk(struct kymo_export *export, const struct kym
     summary->path = export->query->path;
     struct kymo_visitor relays = { .slice = visitor->slice ? relay_slice : NULL,
                                    .stretch = visitor->stretch ? relay_stretch : NULL,
-                                   .event = relay_event };
+                                   .event = relay_event,
+                                   .takes_every_measure = visitor->takes_every_measure };
     struct kymo_error *err =
         kymo_walk(export->query, &relays, &relay, &summary->trace, &summary->selection);
     kymo_map_deinit(&relay.collector.source_places);
@@ -61,9 +62,9 @@ struct kymo_error *kymo_export_check(struct kymo_export *export)
 static struct kymo_error *weigh_sample(void *context, const struct kymo_trace_event *event)
 {
     struct kymo_summary *summary = context;
-    return kymo_error_unless(
-        event->kind != KYMO_READ_SAMPLE ||
-        kymo_weights_add(&summary->cpu_profile, event->thread, event->stack, event->period_ns));
+    return kymo_error_unless(event->kind != KYMO_READ_SAMPLE ||
+                             kymo_weights_add(&summary->cpu_profile, event->thread, event->stack,
+                                              event->period_ns, event->period));
 }
 
 struct kymo_error *kymo_export_read_profile(struct kymo_export *export,

@@ -39,7 +39,7 @@ static bool prepare(struct folder *folder, const struct kymo_trace *trace)
 {
     KYMO_ARRAY_FOREACH(node, &folder->tree) {
         if (node != folder->tree.items) {
-            folder->tree.items[node->parent].count -= node->count;
+            folder->tree.items[node->parent].weight -= node->weight;
             folder->tree.items[node->parent].ns -= node->ns;
         }
         kymo_buffer_append(&folder->labels, ";", 1);
@@ -76,8 +76,8 @@ struct kymo_error *kymo_export_folded(struct kymo_export *export)
         return kymo_error_no_memory();
     for (uint32_t i = 1; !err && i < folder.tree.count; i++) {
         const struct kymo_tree_node *node = &folder.tree.items[i];
-        if (node->count)
-            append_line(&folder, i, export->of_waits ? node->ns / KYMO_MICROSECOND : node->count);
+        if (node->weight)
+            append_line(&folder, i, export->of_waits ? node->ns / KYMO_MICROSECOND : node->weight);
         err = kymo_export_commit(export, &folder.pending);
     }
     return err ? err : kymo_export_flush(export, &folder.pending);

@@ -37,6 +37,7 @@ enum {
 struct encoder {
     struct kymo_trace *trace;
     struct kymo_buffer out;
+    bool has_periods;
     /* What has been written. Only strings that are used get in, so a narrowed profile is small. */
     struct kymo_map strings, mappings, functions, locations;
 };
@@ -121,7 +122,8 @@ static void add_location(struct encoder *encoder, uint32_t index)
     kymo_proto_end(out, location);
 }
 
-static void add_sample(struct encoder *encoder, const struct kymo_weight *entry)
+static void add_sample(struct encoder *encoder, const struct kymo_weights *profile,
+                       const struct kymo_weight *entry)
 {
     const struct kymo_trace *trace = encoder->trace;
     const struct kymo_trace_thread *thread = entry->thread;
@@ -143,7 +145,9 @@ static void add_sample(struct encoder *encoder, const struct kymo_weight *entry)
     KYMO_STACK_FOREACH(at, trace, entry->stack)
         kymo_proto_uint(out, SAMPLE_LOCATION, trace->stacks.items[at].frame + 1);
     kymo_proto_uint(out, SAMPLE_VALUE, entry->count);
-    kymo_proto_uint(out, SAMPLE_VALUE, entry->ns);
+    kymo_proto_uint(out, SAMPLE_VALUE, kymo_weights_time(profile, entry));
+    if (encoder->has_periods)
+        kymo_proto_uint(out, SAMPLE_VALUE, entry->weight);
     for (size_t i = 0; i < KYMO_COUNT(labels); i++)
         put_pair(out, SAMPLE_LABEL, LABEL_KEY, labels[i].key, labels[i].field, labels[i].value);
     kymo_proto_end(out, sample);
@@ -198,11 +202,15 @@ struct kymo_error *kymo_export_pprof(struct kymo_export *export)
     add_string(&encoder, 0);
     uint64_t counts = add_sample_type(&encoder, export->of_waits ? "waits" : "samples", "count");
     uint64_t time = add_sample_type(&encoder, export->of_waits ? "delay" : "cpu", "nanoseconds");
-    kymo_proto_uint(&encoder.out, PROFILE_DEFAULT_SAMPLE_TYPE, profile->ns ? time : counts);
+    uint64_t usual = profile->ns ? time : counts;
+    encoder.has_periods = profile->weight != profile->count;
+    if (encoder.has_periods)
+        usual = add_sample_type(&encoder, kymo_summary_event(&export->summary), "count");
+    kymo_proto_uint(&encoder.out, PROFILE_DEFAULT_SAMPLE_TYPE, usual);
     kymo_proto_uint(&encoder.out, PROFILE_DURATION_NS, kymo_summary_length(&export->summary));
     add_program(&encoder, profile);
     KYMO_ARRAY_FOREACH(entry, &profile->entries)
-        add_sample(&encoder, entry);
+        add_sample(&encoder, profile, entry);
     if (encoder.out.failed || encoder.trace->out_of_memory)
         return kymo_error_no_memory();
     return write_gzipped(export, &encoder.out);

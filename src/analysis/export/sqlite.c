@@ -48,7 +48,8 @@ static const struct {
                              "category TEXT, time_ns INT, stack_id INT, args TEXT" },
     [COUNTER] = { "counter", "trace_id INT, track_id INT, time_ns INT, value REAL" },
     [SAMPLE] = { "sample",
-                 "trace_id INT, thread_id INT, cpu INT, time_ns INT, period_ns INT, stack_id INT" },
+                 "trace_id INT, thread_id INT, cpu INT, time_ns INT, period_ns INT, stack_id INT, "
+                 "event TEXT, period INT" },
     [THREAD_STATE] = { "thread_state", "trace_id INT, thread_id INT, state TEXT, cpu INT, "
                                        "begin_ns INT, duration_ns INT, waker_id INT" },
 };
@@ -244,6 +245,8 @@ static struct kymo_error *on_event(void *context, const struct kymo_trace_event 
         kymo_sql_add_number(rows, event->time_ns);
         kymo_sql_add_id(rows, event->period_ns);
         kymo_sql_add_id(rows, stack_id(database, event->stack));
+        add_name(database, rows, event->name);
+        kymo_sql_add_id(rows, event->period);
     } else {
         rows = start_row(database, INSTANT);
         kymo_sql_add_id(rows, ID_OF(database, TRACK, event->track));
@@ -343,9 +346,9 @@ static void describe_trace(struct database *database)
 
 struct kymo_error *kymo_export_sqlite(struct kymo_export *export)
 {
-    static const struct kymo_visitor visitor = { .slice = on_slice,
-                                                 .stretch = on_stretch,
-                                                 .event = on_event };
+    static const struct kymo_visitor visitor = {
+        .takes_every_measure = true, .slice = on_slice, .stretch = on_stretch, .event = on_event
+    };
     KYMO_AUTO(database_deinit)
     struct database database = { .export = export, .trace = &export->summary.trace };
     struct kymo_error *err = begin(&database);

@@ -79,7 +79,7 @@ static void put_memory(struct kymo_buffer *out, const struct kymo_summary *summa
 
 static uint64_t weight_of(const struct kymo_tree_node *node, bool by_time)
 {
-    return by_time ? node->ns : node->count;
+    return by_time ? node->ns : node->weight;
 }
 
 /* A weight that not too many nodes reach. None outweighs its parent, so those form a tree. */

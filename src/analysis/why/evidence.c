@@ -113,7 +113,7 @@ struct kymo_error *kymo_evidence_gather(const struct kymo_query *query,
     static const struct kymo_visitor visitor = { on_slice, on_stretch, on_event,
                                                  .infers_first_stretch = true };
     KYMO_AUTO(kymo_selection_deinit) struct kymo_selection selection = { 0 };
-    struct kymo_query whole = { .path = query->path, .hooks = query->hooks };
+    struct kymo_query whole = { .path = query->path, .event = query->event, .hooks = query->hooks };
     evidence->summary = summary;
     evidence->inquiries = inquiries;
     struct kymo_error *err = kymo_walk(&whole, &visitor, evidence, &evidence->trace, &selection);

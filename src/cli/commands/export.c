@@ -18,6 +18,7 @@ static const struct format {
     struct kymo_error *(*write)(struct kymo_export *export);
     bool is_profile;
     struct kymo_export_kind kind;
+    bool tells_events_apart;
 } formats[] = {
     { "pprof", "*.@(pprof|pb.gz)", kymo_export_pprof, true,
       .kind = { "a pprof profile", "^\x1f\x8b\x08$" } },
@@ -26,9 +27,10 @@ static const struct format {
     { "json", "*.json", kymo_export_json,
       .kind = { "a JSON export", "^[{]\"traceEvents\":[[]\n", .is_text = true } },
     { "sqlite", "*.@(db|sqlite|sqlite3)", SQLITE_WRITER,
-      .kind = { "an SQLite database", "^SQLite format 3$", .is_added_to = true } },
+      .kind = { "an SQLite database", "^SQLite format 3$", .is_added_to = true },
+      .tells_events_apart = true },
     { "perfetto", "*.@(pftrace|perfetto-trace)", kymo_export_perfetto,
-      .kind = { "an exported trace", "^" KYMO_EXPORT_PERFETTO_START } },
+      .kind = { "an exported trace", "^" KYMO_EXPORT_PERFETTO_START }, .tells_events_apart = true },
 };
 
 static const struct format *format;
@@ -77,6 +79,16 @@ static struct kymo_error *check_options(char **traces)
     return NULL;
 }
 
+static void say_other_events(const struct kymo_summary *summary)
+{
+    const struct kymo_trace *trace = &summary->trace;
+    KYMO_AUTO_BUFFER struct kymo_buffer others = { 0 };
+    kymo_measures_list(trace, kymo_selection_measure(&summary->selection, trace), &others);
+    if (others.size && summary->selection.measure)
+        kymo_say("%s: took the samples of %s; --event chooses others: %s", summary->path,
+                 kymo_summary_event(summary), kymo_buffer_text(&others));
+}
+
 static struct kymo_error *export_one(const char *trace, const char *const *traces)
 {
     KYMO_AUTO(kymo_cli_query_deinit) struct kymo_cli_query query = { 0 };
@@ -86,6 +98,10 @@ static struct kymo_error *export_one(const char *trace, const char *const *trace
         err = kymo_cli_query_init(&query, trace);
     if (err)
         return err;
+    if (query.query.event && format->tells_events_apart)
+        return kymo_error_format(
+            KYMO_ERROR_INVALID, "--event is not for %s, which has every event and tells them apart",
+            format->name);
 
     struct kymo_export export = {
         .query = &query.query, .fd = file.fd, .name = file.name, .of_waits = of_waits
@@ -95,6 +111,8 @@ static struct kymo_error *export_one(const char *trace, const char *const *trace
         kymo_say("%s is already in %s", trace, file.name);
     else if (!err)
         kymo_export_say_notices(&export.summary);
+    if (!err && !query.query.event && !of_waits && !format->tells_events_apart)
+        say_other_events(&export.summary);
     kymo_summary_deinit(&export.summary);
     return err ? err : kymo_export_file_commit(&file);
 }

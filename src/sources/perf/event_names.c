@@ -206,12 +206,17 @@ struct kymo_error *kymo_perf_events_parse(const char *list, const char *pmu_fold
 void kymo_perf_event_name(struct kymo_perf_event *event)
 {
     const struct perf_event_attr *attr = &event->attr;
+    /* On a hybrid CPU, the upper half of a generic event's number is the kind of core. */
+    bool is_generic = attr->type == PERF_TYPE_HARDWARE || attr->type == PERF_TYPE_HW_CACHE;
+    unsigned long long config = is_generic ? (uint32_t)attr->config : attr->config;
+    const char *mode = attr->exclude_user == attr->exclude_kernel ? ""
+                       : attr->exclude_user                       ? ":k"
+                                                                  : ":u";
     size_t i = 0;
-    while (i < KYMO_COUNT(known) &&
-           (known[i].type != attr->type || known[i].config != attr->config))
+    while (i < KYMO_COUNT(known) && (known[i].type != attr->type || known[i].config != config))
         i++;
     if (i < KYMO_COUNT(known))
-        (void)snprintf(event->name, sizeof(event->name), "%s", known[i].name);
+        (void)snprintf(event->name, sizeof(event->name), "%s%s", known[i].name, mode);
     else
-        (void)snprintf(event->name, sizeof(event->name), "%u/0x%llx", attr->type, attr->config);
+        (void)snprintf(event->name, sizeof(event->name), "%u/0x%llx%s", attr->type, config, mode);
 }

@@ -5,6 +5,7 @@
 /* The kernel's own limit is 127 by default. */
 #define MAX_CHAIN (KYMO_STACK_MAX_DEPTH / 2)
 #define MAX_REGISTERS 64
+#define MAX_PERIOD ((1ULL << 47) - 1)
 
 /* A user's table is let go after this many flushes with no sample. */
 #define MAX_IDLE_FLUSHES 240
@@ -13,8 +14,7 @@ struct sample {
     uint64_t time_ns;
     const struct kymo_stack *stack;
     pid_t pid, tid;
-    uint32_t cpu;
-    bool in_kernel;
+    uint64_t period : 47, cpu : 16, in_kernel : 1; /* the period is 0 if all weigh alike */
 };
 
 struct timebase {
@@ -39,6 +39,7 @@ struct lane {
 
 struct kymo_profile {
     struct timebase timebase;
+    bool keeps_periods;
     uint64_t register_mask;
     enum kymo_machine machine;
     struct kymo_binary *kernel;
@@ -71,6 +72,8 @@ static void write_sample(struct kymo_writer *writer, struct kymo_stack_sequence 
     kymo_proto_uint(out, PB_SAMPLE_CPU_MODE,
                     sample->in_kernel ? PB_CPU_MODE_KERNEL : PB_CPU_MODE_USER);
     kymo_proto_uint(out, PB_SAMPLE_CALLSTACK, sample->stack->id);
+    if (sample->period)
+        kymo_proto_uint(out, PB_SAMPLE_KYMO_PERIOD, sample->period);
     kymo_proto_end(out, start);
     kymo_packet_end(writer, packet);
 }
@@ -112,6 +115,9 @@ struct kymo_profile *kymo_profile_create(const struct kymo_profile_config *confi
     memcpy(profile->timebase.name, config->event->name, sizeof(profile->timebase.name));
     profile->timebase.is_frequency = attr->freq;
     profile->timebase.value = attr->sample_period;
+    /* A clock's period never changes, but the rest of its group count what they will. */
+    profile->keeps_periods =
+        !kymo_perf_event_is_clock(config->event) || attr->sample_type & PERF_SAMPLE_READ;
     profile->register_mask = attr->sample_regs_user;
     profile->machine = config->machine;
     profile->kernel = config->kernel;
@@ -226,7 +232,8 @@ const struct kymo_stack *kymo_profile_add(struct kymo_profile *profile,
                                       count ? end : KYMO_STACK_BROKEN),
         .pid = record->pid,
         .tid = record->tid,
-        .cpu = record->cpu,
+        .period = profile->keeps_periods ? KYMO_MIN(record->sample.period, MAX_PERIOD) : 0,
+        .cpu = KYMO_MIN(record->cpu, UINT16_MAX),
         .in_kernel = is_in_kernel(record),
     };
     return sample.stack && KYMO_ARRAY_PUSH(&lane->pending, sample) ? sample.stack : NULL;

@@ -240,6 +240,9 @@ static void configure_event(struct kymo_perf_event *event, uint64_t frequency, u
     attr->sample_period = period ? period : frequency;
     attr->sample_type =
         PERF_SAMPLE_IP | PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
+    /* To keep to a frequency, the kernel varies a counter's period, and so a sample's weight. */
+    if (attr->freq && !kymo_perf_event_is_clock(event))
+        attr->sample_type |= PERF_SAMPLE_PERIOD;
     attr->sample_regs_user = KYMO_PERF_REGISTERS;
     attr->sample_stack_user = (uint32_t)stack_size;
     attr->exclude_idle = kymo_perf_event_is_clock(event);

@@ -28,7 +28,7 @@ enum kymo_queued_kind {
     /* Of a CPU. */
     KYMO_QUEUED_SWITCH,     /* next tid, its name, state, and if known: previous tid + 1, name */
     KYMO_QUEUED_WAKING,     /* tid, name, flags, and if known: the waker's tid + 1 */
-    KYMO_QUEUED_SAMPLE,     /* pid, tid, stack, period */
+    KYMO_QUEUED_SAMPLE,     /* pid, tid, stack, period in ns, measure, period */
     KYMO_QUEUED_FORK,       /* tid, name, parent's tid, clone flags */
     KYMO_QUEUED_TRACEPOINT, /* tid, event kind, name, category */
     KYMO_QUEUED_MARKER,     /* tid, phase letter, pid, name, value */
@@ -65,12 +65,19 @@ struct kymo_sequence_clock {
     uint64_t unit_ns, last, offset_ns;
 };
 
+/* What a sequence's samples are taken on. */
+struct kymo_timebase {
+    kymo_string_id name;
+    bool is_clock, follows_time;
+    uint64_t period_ns;
+};
+
 struct kymo_sequence {
     bool is_started, has_state;
     struct kymo_map interned; /* by table and iid */
     uint32_t default_clock;
     struct kymo_decoded_track *default_track;
-    uint64_t sample_period_ns;
+    struct kymo_timebase timebase;
     struct kymo_sequence_clock clocks[KYMO_SEQUENCE_CLOCKS];
 };
 
@@ -88,7 +95,7 @@ struct kymo_decoder {
     struct kymo_buffer scratch;
 
     /* In file order. */
-    struct kymo_map sequences, tracks;
+    struct kymo_map sequences, tracks, measures;
     KYMO_ARRAY(struct kymo_trace_frame) mappings; /* each as a frame in it that has no name */
     KYMO_ARRAY(struct kymo_clock_offset) clocks[KYMO_BUILTIN_CLOCKS];
     KYMO_ARRAY(struct kymo_decoded_cpu *) cpus;
@@ -163,6 +170,8 @@ struct kymo_decoded_cpu *kymo_decoder_cpu(struct kymo_decoder *decoder, uint64_t
 void kymo_decode_ftrace(struct kymo_decoder *decoder, struct kymo_cursor bytes);
 
 /* system.c */
+void kymo_decode_sample_defaults(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
+                                 struct kymo_cursor bytes);
 void kymo_decode_sample(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
                         uint64_t time_ns, struct kymo_cursor bytes);
 void kymo_decode_process_tree(struct kymo_decoder *decoder, uint64_t time_ns,

@@ -116,6 +116,8 @@ static void deliver_sample(struct kymo_decoder *decoder, const uint64_t *fields,
         kymo_decoder_thread(decoder, (pid_t)fields[0], (pid_t)fields[1], event->time_ns);
     event->stack = (kymo_stack_id)fields[2];
     event->period_ns = fields[3];
+    event->name = (kymo_string_id)fields[4];
+    event->period = fields[5];
     if (event->thread)
         emit(decoder, event);
 }

@@ -24,7 +24,11 @@ enum {
     RD_TRACK_STATIC_NAME = 10,
     RD_COUNTER_MULTIPLIER = 4,
     RD_COUNTER_IS_INCREMENTAL = 5,
-    RD_COUNTER_CPU_CLOCK = 1,
+
+    /* PerfEvents.Timebase */
+    RD_TIMEBASE_TRACEPOINT = 3,
+    RD_TIMEBASE_RAW_EVENT = 5,
+    RD_TRACEPOINT_NAME = 1,
 
     /* FtraceEvent and its payloads */
     RD_FTRACE_DIRECT_RECLAIM_BEGIN = 46,

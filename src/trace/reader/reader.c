@@ -296,6 +296,7 @@ static void decoder_deinit(struct kymo_decoder *decoder)
     free(decoder->comms.items);
     kymo_map_deinit(&decoder->sequences);
     kymo_map_deinit(&decoder->tracks);
+    kymo_map_deinit(&decoder->measures);
     kymo_map_deinit(&decoder->processes);
     kymo_map_deinit(&decoder->implied_tracks);
     kymo_map_deinit(&decoder->address_spaces);

@@ -14,7 +14,7 @@ enum kymo_trace_event_kind {
     KYMO_READ_END,     /* track, arguments */
     KYMO_READ_INSTANT, /* as BEGIN; a tracepoint is one too, in category "ftrace" */
     KYMO_READ_COUNTER, /* track, value */
-    KYMO_READ_SAMPLE,  /* thread, cpu, stack, period_ns */
+    KYMO_READ_SAMPLE,  /* thread, cpu, stack, its measure's name, period_ns, period */
     KYMO_READ_SWITCH,  /* on `cpu`, `other` leaves in `state` and `thread` runs; NULL is idle */
     KYMO_READ_WAKING,  /* `other` wakes `thread`; `other` is NULL for an interrupt */
     KYMO_READ_FORK,    /* `other` starts `thread` */
@@ -41,6 +41,7 @@ struct kymo_trace_event {
         double value;
         uint64_t period_ns; /* 0 if samples do not stand for time */
     };
+    uint64_t period; /* the events that a sample stands for; 0 if all of its measure weigh alike */
     /*
      * Valid during the call. Flows are arguments named "flow" and "terminating_flow", and those
      * named "callstack" and "waker_callstack" hold a stack's id.

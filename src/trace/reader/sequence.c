@@ -1,7 +1,6 @@
 /* The state that packets of one sequence share: interned data, defaults and clocks. */
 #include <limits.h>
 
-#include "base/clock.h"
 #include "trace/reader/decoder.h"
 
 void kymo_sequence_clear(struct kymo_sequence *sequence)
@@ -9,7 +8,7 @@ void kymo_sequence_clear(struct kymo_sequence *sequence)
     kymo_map_deinit(&sequence->interned);
     sequence->default_clock = 0;
     sequence->default_track = NULL;
-    sequence->sample_period_ns = 0;
+    sequence->timebase = (struct kymo_timebase){ 0 };
     sequence->has_state = true;
 }
 
@@ -181,20 +180,6 @@ void kymo_decode_interned(struct kymo_decoder *decoder, struct kymo_sequence *se
     }
 }
 
-static uint64_t sample_period_ns(struct kymo_cursor defaults)
-{
-    struct kymo_wire_message timebase =
-        kymo_wire_parse(kymo_wire_parse(defaults).at[PB_SAMPLE_DEFAULTS_TIMEBASE].bytes);
-    uint64_t hertz = timebase.at[PB_TIMEBASE_FREQUENCY].value;
-    if (hertz)
-        return KYMO_SECOND / hertz;
-    struct kymo_cursor name = timebase.at[PB_TIMEBASE_NAME].bytes;
-    bool counts_time =
-        timebase.at[PB_TIMEBASE_COUNTER].value == RD_COUNTER_CPU_CLOCK ||
-        (name.at && memmem(name.at, kymo_cursor_left(&name), "-clock", strlen("-clock")));
-    return counts_time ? timebase.at[PB_TIMEBASE_PERIOD].value : 0;
-}
-
 void kymo_decode_defaults(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
                           struct kymo_cursor bytes)
 {
@@ -205,7 +190,7 @@ void kymo_decode_defaults(struct kymo_decoder *decoder, struct kymo_sequence *se
             sequence->default_track = kymo_decoder_track(
                 decoder, kymo_wire_parse(field.bytes).at[PB_EVENT_TRACK_UUID].value);
         else if (field.number == PB_DEFAULTS_PERF_SAMPLE)
-            sequence->sample_period_ns = sample_period_ns(field.bytes);
+            kymo_decode_sample_defaults(decoder, sequence, field.bytes);
     }
 }
 

@@ -1,24 +1,5 @@
-/* Decodes stack samples, the process tree and polled memory figures. */
+/* Decodes the process tree and polled memory figures. */
 #include "trace/reader/decoder.h"
-
-void kymo_decode_sample(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
-                        uint64_t time_ns, struct kymo_cursor bytes)
-{
-    uint64_t at[PB_SAMPLE_RECORDS_LOST + 1] = { 0 };
-    KYMO_WIRE_FOREACH(field, &bytes)
-        if (field.number < KYMO_COUNT(at))
-            at[field.number] = field.value;
-    decoder->trace->gaps += at[PB_SAMPLE_RECORDS_LOST] != 0;
-    struct kymo_decoded_cpu *cpu = kymo_decoder_cpu(decoder, at[PB_SAMPLE_CPU]);
-    if (!cpu || bytes.failed) {
-        decoder->trace->skipped_events++;
-    } else if (at[PB_SAMPLE_TID]) {
-        kymo_stack_id stack =
-            kymo_sequence_lookup(sequence, PB_INTERNED_CALLSTACK, at[PB_SAMPLE_CALLSTACK]);
-        KYMO_DECODER_PUSH(decoder, &cpu->samples.stream, time_ns, KYMO_QUEUED_SAMPLE,
-                          at[PB_SAMPLE_PID], at[PB_SAMPLE_TID], stack, sequence->sample_period_ns);
-    }
-}
 
 static void decode_process(struct kymo_decoder *decoder, uint64_t time_ns, struct kymo_cursor bytes)
 {

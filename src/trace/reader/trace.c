@@ -16,6 +16,7 @@ void kymo_trace_deinit(struct kymo_trace *trace)
     free(trace->tracks.items);
     free(trace->frames.items);
     free(trace->stacks.items);
+    free(trace->measures.items);
     kymo_intern_deinit(&trace->strings);
     kymo_intern_deinit(&trace->frame_ids);
     kymo_map_deinit(&trace->stack_ids);

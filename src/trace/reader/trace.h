@@ -68,12 +68,20 @@ struct kymo_trace_stack {
     uint32_t frame;
 };
 
+/* What samples were taken on: a perf event, with its parts on a hybrid CPU joined. */
+struct kymo_trace_measure {
+    kymo_string_id name;
+    bool follows_time; /* a clock, or cycles */
+    uint64_t samples;  /* in the file so far, which may be ahead of the events */
+};
+
 struct kymo_trace {
     KYMO_ARRAY(struct kymo_trace_process *) processes;
     KYMO_ARRAY(struct kymo_trace_thread *) threads;
     KYMO_ARRAY(struct kymo_trace_track *) tracks;
     KYMO_ARRAY(struct kymo_trace_frame) frames;
-    KYMO_ARRAY(struct kymo_trace_stack) stacks; /* the first entry stands for the empty stack */
+    KYMO_ARRAY(struct kymo_trace_stack) stacks;     /* the first entry stands for the empty stack */
+    KYMO_ARRAY(struct kymo_trace_measure) measures; /* in the order of the file */
 
     uint64_t start_ns, end_ns; /* of the events so far */
     uint64_t events;

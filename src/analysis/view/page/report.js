@@ -57,7 +57,7 @@ function tiles() {
   const queued = largest(processes, (row) => row.runnable.max_ns);
   return element('div', {class: 'tiles'},
       slowest?.count && tile('spans', 'Slowest span', duration(slowest.max_ns), slowest.name),
-      hottest && tile('stacks', 'Hottest function', share(hottest.self, report.samples), hottest.name),
+      hottest && tile('stacks', 'Hottest function', share(hottest.self, report.weight), hottest.name),
       busiest?.cpu_ns && tile('cpu', 'Most CPU time', duration(busiest.cpu_ns), processLabel(busiest)),
       queued?.runnable.max_ns &&
           tile('cpu', 'Longest CPU delay', duration(queued.runnable.max_ns), processLabel(queued)),
@@ -91,10 +91,12 @@ function spansSection() {
 
 function stacksSection() {
   if (!report.samples) return undefined;
-  const flame = flameGraph(data.cpu_flame, (samples) => `${count(samples)} samples`, 12);
-  /** @param {number} samples */
-  const format = (samples) => share(samples, report.samples);
-  return section('stacks', 'On CPU', `${count(report.samples)} samples`, flame.node,
+  const unit = report.weight === report.samples ? 'samples' : report.event;
+  const flame = flameGraph(data.cpu_flame, (weight) => `${count(weight)} ${unit}`, 12);
+  /** @param {number} weight */
+  const format = (weight) => share(weight, report.weight);
+  const event = report.event && report.event !== 'cpu-clock' ? ` of ${report.event}` : '';
+  return section('stacks', 'On CPU', `${count(report.samples)} samples${event}`, flame.node,
       table(report.functions, [
         {title: 'Function', value: (row) => row.name, bar: (row) => row.self},
         {title: 'Self', value: (row) => row.self, format},
