@@ -44,7 +44,7 @@ struct kymo_error *kymo_user_resolve(struct kymo_user *user)
     static struct passwd entry;
     static char strings[16384];
     struct passwd *account = NULL;
-    uint64_t id;
+    uint64_t id = 0;
     bool numeric = parse_id(wanted, &id);
     if (numeric)
         getpwuid_r((uid_t)id, &entry, strings, sizeof(strings), &account);
@@ -53,7 +53,11 @@ struct kymo_error *kymo_user_resolve(struct kymo_user *user)
     if (!account && !numeric)
         return kymo_error_format(KYMO_ERROR_NOT_FOUND, "there is no user '%s'", wanted);
 
-    struct kymo_user other = { (uid_t)id, (gid_t)id, true, NULL, NULL };
+    /* The account may be in a directory that is out of reach, as it can be for the tarball. */
+    uint64_t group = id;
+    if (!user_name && getenv("SUDO_GID"))
+        parse_id(getenv("SUDO_GID"), &group);
+    struct kymo_user other = { (uid_t)id, (gid_t)group, true, NULL, NULL };
     if (account)
         other = (struct kymo_user){ entry.pw_uid, entry.pw_gid, true, entry.pw_name, entry.pw_dir };
     if (other.uid == user->uid)

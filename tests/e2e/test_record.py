@@ -170,8 +170,10 @@ def test_under_sudo_all_belongs_to_the_invoking_user(nobody):
                    nobody.program("flight-puppet"), env=sudo)
     assert trace.result.stdout.split() == [str(nobody.uid), str(nobody.gid), "nobody"]
     assert trace.path.stat().st_uid == nobody.uid and count(trace) == 4
-    trace = record(*SPANS, "--user", "root", "--", "id", "-u", env=sudo)
+    trace = record(*SPANS, "--user", "root", "--", "id", "-u", env=sudo, output="root")
     assert trace.result.stdout == "0\n" and trace.path.stat().st_uid == 0
+    unknown = {"SUDO_UID": 54321, "SUDO_GID": 12345}
+    assert record(*SPANS, "--", "id", "-G", env=unknown, output="new").result.stdout == "12345\n"
 
 
 def test_without_privileges_it_records_spans_and_says_what_is_missing(nobody):
