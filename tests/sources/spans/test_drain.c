@@ -40,7 +40,9 @@ static size_t drain_without_memory(struct kymo_producer *producer, struct kymo_s
     getrlimit(RLIMIT_AS, &before);
     setrlimit(RLIMIT_AS, &(struct rlimit){ 0, before.rlim_max });
     void **held = NULL;
-    for (void **more; (more = malloc(WORDS)); held = more)
+    /* qemu-user ignores the limit, and there this must not take the machine's memory. */
+    size_t left = (64 << 20) / WORDS;
+    for (void **more; left-- && (more = malloc(WORDS)); held = more)
         *more = held;
     size_t words = drain_words(producer, drain);
     setrlimit(RLIMIT_AS, &before);
