@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/map.h"
+#include "base/shortage.h"
 #include "recorder/thread.h"
 
 enum {
@@ -137,7 +138,7 @@ void kymo_foreign_hang_up(int *socket)
 
 int kymo_foreign_accept(int listener)
 {
-    int fd = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    int fd = kymo_shortage_check_fd(accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK));
     /* Otherwise a read would discard an urgent byte, and close what came with it. */
     if (fd >= 0)
         setsockopt(fd, SOL_SOCKET, SO_OOBINLINE, &(int){ 1 }, sizeof(int));
@@ -177,6 +178,9 @@ ssize_t kymo_foreign_receive(int socket, uid_t user, void *bytes, size_t size,
     ssize_t received = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
     if (received < 0)
         return received;
+    /* `parts` holds all that can be sent, so it is the table of descriptors that was full. */
+    if (message.msg_flags & MSG_CTRUNC)
+        kymo_shortage_note(EMFILE);
     for (struct cmsghdr *part = CMSG_FIRSTHDR(&message); part; part = CMSG_NXTHDR(&message, part)) {
         if (part->cmsg_type == SCM_RIGHTS)
             take_rights(part, user, parcel);

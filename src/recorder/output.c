@@ -1,5 +1,6 @@
 #include "recorder/output.h"
 
+#include "base/shortage.h"
 #include "recorder/catalog.h"
 #include "recorder/clocks.h"
 
@@ -120,6 +121,14 @@ void kymo_output_end(struct kymo_output *output, uint64_t to_ns)
     }
     free(output->encoders.items);
 
+    /* An imported recording's times are not this machine's. */
+    const struct kymo_output_options *options = &output->options;
+    struct kymo_annotation shortage = {
+        "of", .text = kymo_shortage_since(options->preamble->elsewhere ? 0 : options->from_ns)
+    };
+    if (shortage.text)
+        kymo_own_event_write(&output->encoding, "shortage", KYMO_MAX(to_ns, output->last_ns),
+                             &shortage, 1);
     for (unsigned source = 0; source < KYMO_SOURCES_MAX; source++)
         if (kymo_preamble_lists(output->options.preamble, source, output->counts[source]))
             write_totals(output, source, KYMO_MAX(to_ns, output->last_ns));

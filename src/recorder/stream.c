@@ -114,6 +114,8 @@ static struct kymo_error *write_part(struct kymo_stream *stream, bool *more)
 
     err = kymo_output_init(&stream->output, fd, name, &stream->options.output);
     if (!err) {
+        stream->output.writer.make_room = destination->make_room;
+        stream->output.writer.room_context = destination;
         uint64_t bytes, to_ns = fill_part(stream, more);
         err = kymo_output_finish(&stream->output, to_ns, &bytes);
         stream->earlier_parts = totals_with(stream, bytes);

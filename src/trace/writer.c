@@ -89,6 +89,17 @@ static size_t fitting_size(const struct kymo_buffer *batch, size_t room)
     return size;
 }
 
+/* `offset` is where the file is now. False, with errno set, on failure. */
+static bool write_at(const struct kymo_writer *writer, const struct kymo_buffer *batch,
+                     off_t offset)
+{
+    while (!kymo_fd_write_all(writer->fd, batch->data, batch->size))
+        if (!writer->make_room || !writer->make_room(writer->room_context) ||
+            lseek(writer->fd, offset, SEEK_SET) < 0)
+            return false;
+    return true;
+}
+
 static struct kymo_error *write_batch(struct kymo_writer *writer)
 {
     struct kymo_buffer *batch = &writer->packets;
@@ -112,7 +123,7 @@ static struct kymo_error *write_batch(struct kymo_writer *writer)
     if (is_full)
         batch->size = fitting_size(batch, writer->limit - writer->bytes_written);
     off_t whole = lseek(writer->fd, 0, SEEK_CUR);
-    if (kymo_fd_write_all(writer->fd, batch->data, batch->size)) {
+    if (write_at(writer, batch, whole)) {
         writer->bytes_written += batch->size;
         return is_full ? kymo_error_format(KYMO_ERROR_LIMIT, "%s is full", writer->name) : NULL;
     }

@@ -33,6 +33,10 @@ struct kymo_writer {
     uint64_t limit; /* if set, the packet that would pass it fails as KYMO_ERROR_LIMIT */
     const struct kymo_filter *filter; /* borrowed; if set, only what it allows is written */
     struct kymo_buffer kept; /* with a descriptor of -1, batches gather here for the owner */
+    /* If set, it is called with the errno of a failed write, keeps it, and says whether to retry.
+     */
+    bool (*make_room)(void *room_context);
+    void *room_context;
 
     /* The rest is private. */
     int fd;

@@ -17,7 +17,7 @@
 #define SCAN_PERIOD_NS (450 * KYMO_MILLISECOND)
 
 /* Each costs a descriptor and a mapping, which all users share. */
-#define PRODUCERS_PER_USER 4096
+#define PRODUCERS_PER_USER 16384
 
 TAILQ_HEAD(producers, kymo_producer);
 
@@ -95,11 +95,12 @@ static void adopt(void *context, struct kymo_producer *producer)
 static void retire(struct spans *spans, struct kymo_producer *producer)
 {
     if (producer->is_damaged)
-        kymo_recorder_note(spans->source.recorder,
-                           "later spans of %s (pid %d) are missing: it damaged its shared memory",
-                           kymo_process_name(producer->process), producer->pid);
+        kymo_recorder_note(spans->source.recorder, "later spans of %s (pid %d) are missing: %s",
+                           kymo_process_name(producer->process), producer->pid,
+                           producer->was_starved ? "kymo ran out of memory"
+                                                 : "it damaged its shared memory");
     /* A damaged one stays known, so that no scan takes it again. */
-    if (!producer->is_damaged)
+    if (!producer->is_damaged || producer->was_starved)
         kymo_map_remove(&spans->inodes, producer->inode);
     count_for_user(spans, producer->user, -1);
     TAILQ_REMOVE(&spans->attached, producer, loop_link);
