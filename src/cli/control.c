@@ -1,11 +1,8 @@
 #include "cli/control.h"
 
 #include <event2/event.h>
-#include <inttypes.h>
-#include <stdio.h>
 #include <sys/queue.h>
 
-#include "base/hash.h"
 #include "cli/control_protocol.h"
 #include "recorder/foreign.h"
 
@@ -93,13 +90,12 @@ static void on_rested(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, vo
     event_add(control->on_connect, NULL);
 }
 
-struct kymo_error *kymo_control_create(struct event_base *loop, uid_t owner,
-                                       kymo_control_handler *handler, void *context,
+struct kymo_error *kymo_control_create(struct event_base *loop, uid_t owner, const char *dir,
+                                       pid_t target, kymo_control_handler *handler, void *context,
                                        struct kymo_control **out)
 {
-    /* The name cannot be guessed, so no one can take it first. */
-    char name[64];
-    snprintf(name, sizeof(name), KYMO_CONTROL_PREFIX "%016" PRIx64, kymo_hash_u64(0));
+    char name[KYMO_CONTROL_NAME_SIZE];
+    kymo_control_name(dir, target, name);
     struct sockaddr_un address;
     socklen_t length = kymo_control_address(name, &address);
     KYMO_AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);

@@ -19,9 +19,9 @@ struct kymo_control;
 typedef struct json_object *kymo_control_handler(void *context, struct json_object *request,
                                                  uint64_t *ticket);
 
-/* Serves root, the user that kymo runs as, and `owner`. */
-struct kymo_error *kymo_control_create(struct event_base *loop, uid_t owner,
-                                       kymo_control_handler *handler, void *context,
+/* Serves root, the user that kymo runs as, and `owner`. Clients choose by `dir` and `target`. */
+struct kymo_error *kymo_control_create(struct event_base *loop, uid_t owner, const char *dir,
+                                       pid_t target, kymo_control_handler *handler, void *context,
                                        struct kymo_control **out);
 void kymo_control_destroy(struct kymo_control *control);
 

@@ -1,11 +1,35 @@
 #include "cli/control_protocol.h"
 
+#include <inttypes.h>
+#include <libdeflate.h>
+#include <stdio.h>
 #include <string.h>
 
+#include "base/hash.h"
 #include "base/units.h"
 #include "recorder/foreign.h"
 
 #define MESSAGE_MAX (128 * KYMO_KIB)
+
+static uint32_t checksum(const char *dir)
+{
+    return libdeflate_crc32(0, dir, strlen(dir));
+}
+
+void kymo_control_name(const char *dir, pid_t target, char name[KYMO_CONTROL_NAME_SIZE])
+{
+    /* The last part cannot be guessed, so no one can take the name first. */
+    snprintf(name, KYMO_CONTROL_NAME_SIZE, KYMO_CONTROL_PREFIX "p%d/p%d/d%08x/%016" PRIx64,
+             getpid(), target, checksum(dir), kymo_hash_u64(0));
+}
+
+bool kymo_control_name_fits(const char *name, const char *dir, pid_t pid)
+{
+    char by_dir[16], by_pid[16];
+    snprintf(by_dir, sizeof(by_dir), "/d%08x/", dir ? checksum(dir) : 0);
+    snprintf(by_pid, sizeof(by_pid), "/p%d/", pid);
+    return (!dir || strstr(name, by_dir)) && (!pid || strstr(name, by_pid));
+}
 
 socklen_t kymo_control_address(const char *name, struct sockaddr_un *address)
 {

@@ -18,7 +18,10 @@ struct kymo_watchers {
     size_t count, capacity;
 };
 
-/* Finding none is an error. Root finds other users' recorders only when an option names one. */
+/*
+ * Finding none is an error. Root finds another user's recorder only when an option names it and
+ * none of root's own.
+ */
 struct kymo_error *kymo_watchers_find(struct kymo_watchers *watchers);
 void kymo_watchers_deinit(struct kymo_watchers *watchers);
 

@@ -186,8 +186,8 @@ static struct kymo_error *watch_target(struct watch *watch, int *status)
     };
     err = kymo_flight_create(&flight, &watch->flight);
     if (!err)
-        err = kymo_control_create(session->loop, session->user.uid, on_request, watch,
-                                  &watch->control);
+        err = kymo_control_create(session->loop, session->user.uid, watch->folder.path,
+                                  session->target.pid, on_request, watch, &watch->control);
     if (!err)
         err = check_rules(&session->target);
     if (!err)
