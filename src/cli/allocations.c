@@ -1,9 +1,7 @@
 /*
  * The linker sends the command's own allocations here (--wrap), so that no caller can forget to
- * count one that failed. Of the shared libraries, only libevent can be told to do the same.
+ * count one that failed. Those inside shared libraries do not come here.
  */
-#include <event2/event.h>
-
 #include "base/shortage.h"
 
 #define WRAP(name, parameters, arguments)                  \
@@ -26,7 +24,16 @@ WRAP(aligned_alloc, (size_t alignment, size_t size), (alignment, size))
 WRAP(strdup, (const char *text), (text))
 WRAP(strndup, (const char *text, size_t size), (text, size))
 
-__attribute__((constructor)) static void wrap_libevent(void)
+/* This fails for bad input too. */
+void *real_unpack(const void *type, void *allocator, size_t size,
+                  const void *bytes) __asm__("__real_protobuf_c_message_unpack");
+void *wrap_unpack(const void *type, void *allocator, size_t size,
+                  const void *bytes) __asm__("__wrap_protobuf_c_message_unpack");
+void *wrap_unpack(const void *type, void *allocator, size_t size, const void *bytes)
 {
-    event_set_mem_functions(wrap_malloc, wrap_realloc, free);
+    errno = 0;
+    void *message = real_unpack(type, allocator, size, bytes);
+    if (!message)
+        kymo_shortage_note(errno);
+    return message;
 }

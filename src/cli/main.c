@@ -1,4 +1,5 @@
 /* Finds the subcommand, parses its options and runs it. */
+#include <event2/event.h>
 #include <fcntl.h>
 #include <string.h>
 
@@ -67,9 +68,23 @@ static void reserve_standard_streams(void)
             open("/dev/null", O_RDONLY | O_CLOEXEC);
 }
 
+static void on_libevent_message(KYMO_UNUSED int severity, const char *message)
+{
+    kymo_say("libevent: %s", message);
+}
+
+/* libevent would exit with 1, which passes for the status of a command. */
+static void on_libevent_failure(KYMO_UNUSED int code)
+{
+    _exit(KYMO_EXIT_FAILURE);
+}
+
 int main(int argc, char **argv)
 {
     reserve_standard_streams();
+    event_set_mem_functions(malloc, realloc, free); /* ours: see allocations.c */
+    event_set_log_callback(on_libevent_message);
+    event_set_fatal_callback(on_libevent_failure);
     int status = 0;
     struct kymo_error *err = run(argc, argv, &status);
     if (!err && (fflush(stdout) != 0 || ferror(stdout)))
