@@ -17,11 +17,10 @@ static bool collect_labels(struct kymo_trace *trace, struct kymo_cursor argument
         if (strncmp(name, prefix, strlen(prefix)) != 0)
             continue;
         KYMO_AUTO_FREE char *key = strdup(name + strlen(prefix));
-        struct kymo_label label = { .value = argument.text_id };
+        struct kymo_label label = { .value = kymo_trace_intern(trace, argument.text,
+                                                               argument.text_size) };
         if (!key)
             return false;
-        if (!label.value)
-            label.value = kymo_trace_intern(trace, argument.text, argument.text_size);
         label.key = kymo_trace_intern_text(trace, key);
         if (!KYMO_ARRAY_PUSH(&recording->labels, label))
             return false;

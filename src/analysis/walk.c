@@ -64,7 +64,7 @@ static kymo_stack_id stack_argument(struct walk *walk, struct kymo_cursor argume
     uint64_t id = (uint64_t)kymo_arguments_number(walk->trace, arguments, id_name);
     if (id && id < walk->trace->stacks.count)
         return (kymo_stack_id)id;
-    kymo_string_id text = kymo_arguments_text(walk->trace, arguments, name);
+    kymo_string_id text = kymo_arguments_long_text(walk->trace, arguments, name);
     kymo_stack_id stack = (kymo_stack_id)kymo_map_get_number(&walk->parsed_stacks, text);
     if (!stack) {
         stack = kymo_trace_parse_stack(walk->trace, text);

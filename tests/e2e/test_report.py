@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, Trace, kymo, need_root, peer, program, record, run
-from report_support import (BEGIN, DEAD, END, MS, START, MadeTrace, assert_functions_agree,
+from report_support import (BEGIN, DEAD, END, INSTANT, MS, START, MadeTrace, assert_functions_agree,
                             assert_scheduling_agrees, assert_spans_agree, deflated, packet,
                             random_trace, report, spans_by_sql, varint)
 from test_perfetto_stock import under_traced
@@ -385,6 +385,30 @@ def test_a_very_deep_stack_keeps_its_innermost_frames():
     for waits in ([], ["--waits"]):
         line = kymo("export", "--format", "folded", *waits, "made.pftrace").stdout
         assert line.split()[0].split(";") == ["app", *reversed(names[:8192])]
+
+
+def test_long_names_are_cut_and_so_are_stacks_of_them():
+    made, names = MadeTrace(), [f"{i:03}" + "é" * 3000 for i in range(100)]
+    made.thread(7, "app")
+    made.sample(0, 7, *names)
+    made.span(7, "a" * 4096, MS, 3 * MS)
+    made.span(7, "b" * 4097, 4 * MS, 5 * MS)
+    assert [row["name"] for row in report(made.save())["spans"]] == ["a" * 4096, "b" * 4093 + "…"]
+    line = kymo("export", "--format", "folded", "made.pftrace").stdout
+    assert line.split()[0].split(";") == ["app", *(name[:2048] + "…" for name in names[-64:])]
+
+
+@pytest.mark.parametrize("count, is_kept", [(1024, True), (1025, False)])
+def test_shared_values_and_their_number_are_limited(count, is_kept):
+    made = MadeTrace()
+    made.thread(7, "app")
+    made.add(0, (13, 1), (12, [(29, [(1, 1), (2, "v" * 70_000)])]))
+    made.add(1, (11, [(9, INSTANT), (11, 7), (23, "big"), (4, [(10, "text"), (17, 1)]),
+                      *[(4, [(10, "n"), (4, 1)])] * (count - 1)]))
+    made.span(7, "small", MS, 2 * MS)
+    events = json.loads(kymo("export", "--format", "json", made.save()).stdout)["traceEvents"]
+    texts = [event["args"]["text"] for event in events if event.get("name") == "big"]
+    assert texts == ["v" * 65533 + "…"] * is_kept
 
 
 def test_baseline_shows_what_changed():

@@ -24,6 +24,12 @@ static void put_cell(struct kymo_cut *cut, unsigned column, uint64_t value)
         kymo_buffer_advance_to(&cut->columns[column], kymo_varint_put(at, value));
 }
 
+/* Many events may share a name, and each one that is kept goes through it. */
+static struct kymo_cursor shortened(struct kymo_cursor name)
+{
+    return kymo_cursor_over(name.at, KYMO_MIN(kymo_cursor_left(&name), KYMO_TRACE_NAME_LIMIT));
+}
+
 static struct kymo_cursor read_name(const struct kymo_cut *cut, struct kymo_cursor *column)
 {
     uint64_t index = kymo_cursor_varint(column);
@@ -238,7 +244,7 @@ static void read_columns(struct kymo_cut *cut, struct kymo_cursor compact, colum
 {
     KYMO_WIRE_FOREACH(field, &compact) {
         if (field.number == PB_COMPACT_INTERN_TABLE)
-            kymo_cut_check(cut, KYMO_ARRAY_PUSH(&cut->names_read, field.bytes));
+            kymo_cut_check(cut, KYMO_ARRAY_PUSH(&cut->names_read, shortened(field.bytes)));
         else if (field.number < KYMO_COUNT(cut->columns))
             in[field.number] = field.bytes;
     }

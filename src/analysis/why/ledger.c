@@ -5,6 +5,7 @@ void kymo_ledger_deinit(struct kymo_ledger *ledger)
 {
     kymo_intern_deinit(&ledger->keys);
     kymo_map_deinit(&ledger->stack_counts);
+    kymo_map_deinit(&ledger->shown);
     free(ledger->queueings.items);
 }
 
@@ -68,18 +69,58 @@ static bool is_io_function(const char *name)
     return false;
 }
 
+/* The kernel may make a thread wait for memory outside the events that mark reclaim. */
+static const struct {
+    const char *function, *name;
+} memory_waits[] = {
+    { "try_to_free_pages", "direct reclaim" },
+    { "try_to_free_mem_cgroup_pages", "cgroup reclaim" },
+    { "mem_cgroup_handle_over_high", "a pause for passing memory.high" },
+    { "try_to_compact_pages", "compaction" },
+};
+
+/* What a stack's kernel frames show, but for the places of `memory_waits`, which count from 1. */
+enum {
+    SHOWS_IO = KYMO_COUNT(memory_waits) + 1,
+    SHOWS_NOTHING
+};
+
+static uint64_t search_kernel_frames(const struct kymo_trace *trace, kymo_stack_id stack)
+{
+    bool has_io = false;
+    KYMO_STACK_FOREACH(at, trace, stack) {
+        const struct kymo_trace_frame *frame = kymo_stack_frame(trace, at);
+        if (!frame->in_kernel)
+            continue;
+        const char *name = kymo_trace_text(trace, frame->function);
+        for (size_t i = 0; i < KYMO_COUNT(memory_waits); i++)
+            if (strstr(name, memory_waits[i].function))
+                return i + 1;
+        has_io = has_io || is_io_function(name);
+    }
+    return has_io ? SHOWS_IO : SHOWS_NOTHING;
+}
+
+static uint64_t kernel_frames_show(struct kymo_ledger *ledger, kymo_stack_id stack)
+{
+    uint64_t shown = kymo_map_get_number(&ledger->shown, stack);
+    if (!shown) {
+        shown = search_kernel_frames(&ledger->evidence->trace, stack);
+        ledger->failed |= !kymo_map_put_number(&ledger->shown, stack, shown);
+    }
+    return shown;
+}
+
 /*
  * The kernel's frames tell best. Without them, a sleep that signals cannot end is I/O if an
  * interrupt or one of the kernel's workers, such as "kworker/0:1" or "jbd2/sda1-8", ended it.
  */
-static bool is_io(const struct kymo_trace *trace, const struct kymo_cause *cause,
+static bool is_io(struct kymo_ledger *ledger, const struct kymo_cause *cause,
                   bool is_uninterruptible)
 {
-    KYMO_STACK_FOREACH(at, trace, cause->stack) {
-        const struct kymo_trace_frame *frame = kymo_stack_frame(trace, at);
-        if (frame->in_kernel && is_io_function(kymo_trace_text(trace, frame->function)))
-            return true;
-    }
+    const struct kymo_trace *trace = &ledger->evidence->trace;
+    if (kernel_frames_show(ledger, cause->stack) == SHOWS_IO)
+        return true;
     const struct kymo_trace_frame *innermost =
         cause->stack ? kymo_stack_frame(trace, cause->stack) : NULL;
     if (!is_uninterruptible || (innermost && innermost->in_kernel && innermost->named))
@@ -87,24 +128,13 @@ static bool is_io(const struct kymo_trace *trace, const struct kymo_cause *cause
     return !cause->thread || strchr(kymo_trace_text(trace, cause->thread->name), '/');
 }
 
-/* The kernel may make a thread wait for memory outside the events that mark reclaim. */
-static const char *memory_wait(const struct kymo_trace *trace, const struct kymo_cause *cause)
+static const char *memory_wait(struct kymo_ledger *ledger, const struct kymo_cause *cause)
 {
-    static const struct {
-        const char *function, *name;
-    } places[] = {
-        { "try_to_free_pages", "direct reclaim" },
-        { "try_to_free_mem_cgroup_pages", "cgroup reclaim" },
-        { "mem_cgroup_handle_over_high", "a pause for passing memory.high" },
-        { "try_to_compact_pages", "compaction" },
-    };
-    KYMO_STACK_FOREACH(at, trace, cause->stack) {
-        const struct kymo_trace_frame *frame = kymo_stack_frame(trace, at);
-        for (size_t i = 0; frame->in_kernel && i < KYMO_COUNT(places); i++)
-            if (strstr(kymo_trace_text(trace, frame->function), places[i].function))
-                return places[i].name;
-    }
-    const char *waker = cause->thread ? kymo_trace_text(trace, cause->thread->name) : "";
+    uint64_t shown = kernel_frames_show(ledger, cause->stack);
+    if (shown < SHOWS_IO)
+        return memory_waits[shown - 1].name;
+    const char *waker =
+        cause->thread ? kymo_trace_text(&ledger->evidence->trace, cause->thread->name) : "";
     return strncmp(waker, "kswapd", strlen("kswapd")) == 0 ? "direct reclaim" : NULL;
 }
 
@@ -130,13 +160,13 @@ static void enter_blocked(struct kymo_ledger *ledger, struct kymo_period period,
         if (!like.thread && wait->waker_tid)
             like.thread = kymo_trace_find_thread(trace, wait->waker_tid, wait->period.end_ns);
     }
-    const char *stall = memory_wait(trace, &like);
+    const char *stall = memory_wait(ledger, &like);
     if (stall) {
         enter_reclaim(ledger, period, stall);
         return;
     }
     bool is_uninterruptible = stretch && stretch->state == KYMO_STATE_UNINTERRUPTIBLE;
-    like.part = is_io(trace, &like, is_uninterruptible) ? KYMO_PART_IO : KYMO_PART_BLOCKED;
+    like.part = is_io(ledger, &like, is_uninterruptible) ? KYMO_PART_IO : KYMO_PART_BLOCKED;
     if (like.part == KYMO_PART_IO) /* which of the kernel's workers finished it says nothing */
         like = (struct kymo_cause){ .part = KYMO_PART_IO, .stack = like.stack };
     struct kymo_cause *cause =

@@ -14,6 +14,7 @@ struct kymo_ledger {
     struct kymo_account *account;
     struct kymo_intern keys; /* of the causes, in their order */
     struct kymo_map stack_counts;
+    struct kymo_map shown; /* by stack: what its kernel frames say of a wait */
     KYMO_ARRAY(struct kymo_queueing) queueings;
     uint64_t running_ns, samples;
     bool failed; /* memory ran out */

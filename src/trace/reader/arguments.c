@@ -59,7 +59,15 @@ kymo_string_id kymo_arguments_text(struct kymo_trace *trace, struct kymo_cursor 
                                    const char *name)
 {
     struct kymo_argument found = find(trace, arguments, name);
-    return found.text_id ? found.text_id : kymo_trace_intern(trace, found.text, found.text_size);
+    return kymo_trace_intern(trace, found.text, found.text_size);
+}
+
+kymo_string_id kymo_arguments_long_text(struct kymo_trace *trace, struct kymo_cursor arguments,
+                                        const char *name)
+{
+    struct kymo_argument found = find(trace, arguments, name);
+    return found.text_id ? found.text_id
+                         : kymo_trace_intern_value(trace, found.text, found.text_size);
 }
 
 void kymo_argument_format(const struct kymo_argument *argument, struct kymo_buffer *out)

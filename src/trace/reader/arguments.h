@@ -38,6 +38,9 @@ int64_t kymo_arguments_number(const struct kymo_trace *trace, struct kymo_cursor
                               const char *name);
 kymo_string_id kymo_arguments_text(struct kymo_trace *trace, struct kymo_cursor arguments,
                                    const char *name);
+/* The same, but cut as a value and not as a name. */
+kymo_string_id kymo_arguments_long_text(struct kymo_trace *trace, struct kymo_cursor arguments,
+                                        const char *name);
 
 /* Appends the value as people write it. Text is copied as it is. */
 void kymo_argument_format(const struct kymo_argument *argument, struct kymo_buffer *out);

@@ -40,9 +40,12 @@ static void decode_string(struct kymo_decoder *decoder, struct kymo_sequence *se
 {
     struct kymo_wire_message string = kymo_wire_parse(entry->bytes);
     struct kymo_cursor text = string.at[PB_INTERNED_TEXT].bytes;
-    remember(decoder, sequence, entry->number, string.at[PB_INTERNED_IID].value,
-             entry->number == PB_INTERNED_BUILD_ID ? intern_hex(decoder, text)
-                                                   : kymo_decoder_intern(decoder, text));
+    kymo_string_id id =
+        entry->number == PB_INTERNED_BUILD_ID ? intern_hex(decoder, text)
+        : entry->number == PB_INTERNED_ANNOTATION_STRING
+            ? kymo_trace_intern_value(decoder->trace, text.at, kymo_cursor_left(&text))
+            : kymo_decoder_intern(decoder, text);
+    remember(decoder, sequence, entry->number, string.at[PB_INTERNED_IID].value, id);
 }
 
 /* Paths come in parts. Names in brackets, such as "[vdso]", have no leading slash. */
@@ -119,6 +122,14 @@ static void decode_frame(struct kymo_decoder *decoder, struct kymo_sequence *seq
              kymo_trace_add_frame(decoder->trace, &frame) + 1);
 }
 
+static size_t name_size(const struct kymo_trace *trace, uint32_t frame)
+{
+    size_t size = 0;
+    if (frame < trace->frames.count && trace->frames.items[frame].function)
+        kymo_intern_get(&trace->strings, trace->frames.items[frame].function, &size);
+    return size;
+}
+
 static void decode_callstack(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
                              struct kymo_cursor bytes)
 {
@@ -138,7 +149,12 @@ static void decode_callstack(struct kymo_decoder *decoder, struct kymo_sequence 
         } while (kymo_cursor_left(&field.bytes));
     }
     kymo_stack_id stack = 0;
-    for (size_t i = count - KYMO_MIN(count, KYMO_COUNT(frames)); i < count; i++)
+    size_t first = count, names = 0;
+    while (first && count - first < KYMO_COUNT(frames) &&
+           (names += name_size(decoder->trace, frames[(first - 1) % KYMO_COUNT(frames)])) <=
+               KYMO_TRACE_STACK_NAMES_LIMIT)
+        first--;
+    for (size_t i = first; i < count; i++)
         stack = kymo_trace_add_stack(decoder->trace, stack, frames[i % KYMO_COUNT(frames)]);
     remember(decoder, sequence, PB_INTERNED_CALLSTACK, iid, stack);
 }

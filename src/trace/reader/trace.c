@@ -41,14 +41,38 @@ const char *kymo_trace_text(const struct kymo_trace *trace, kymo_string_id id)
     return id ? kymo_intern_get(&trace->strings, id, NULL) : "";
 }
 
-kymo_string_id kymo_trace_intern(struct kymo_trace *trace, const void *bytes, size_t size)
+/* `text` may be one of the trace's own strings, which adding another can move. */
+static kymo_string_id intern_cut(struct kymo_trace *trace, const char *text, size_t limit)
 {
-    size = size ? strnlen(bytes, size) : 0;
+    static const char ellipsis[] = "\xe2\x80\xa6";
+    size_t kept = limit - strlen(ellipsis);
+    for (int i = 0; i < 3 && (text[kept] & 0xc0) == 0x80; i++)
+        kept--; /* to the start of a UTF-8 sequence */
+    KYMO_AUTO_BUFFER struct kymo_buffer cut = { 0 };
+    kymo_buffer_append(&cut, text, kept);
+    kymo_buffer_append(&cut, ellipsis, strlen(ellipsis));
+    return cut.failed ? 0 : kymo_intern_add(&trace->strings, cut.data, cut.size, NULL);
+}
+
+static kymo_string_id intern(struct kymo_trace *trace, const char *text, size_t size, size_t limit)
+{
+    size = size ? strnlen(text, KYMO_MIN(size, limit + 1)) : 0;
     if (!size)
         return 0;
-    kymo_string_id id = kymo_intern_add(&trace->strings, bytes, size, NULL);
+    kymo_string_id id = size > limit ? intern_cut(trace, text, limit)
+                                     : kymo_intern_add(&trace->strings, text, size, NULL);
     trace->out_of_memory |= !id;
     return id;
+}
+
+kymo_string_id kymo_trace_intern(struct kymo_trace *trace, const void *bytes, size_t size)
+{
+    return intern(trace, bytes, size, KYMO_TRACE_NAME_LIMIT);
+}
+
+kymo_string_id kymo_trace_intern_value(struct kymo_trace *trace, const void *bytes, size_t size)
+{
+    return intern(trace, bytes, size, KYMO_TRACE_VALUE_LIMIT);
 }
 
 kymo_string_id kymo_trace_intern_text(struct kymo_trace *trace, const char *text)

@@ -16,8 +16,17 @@
 
 /* An id in the trace's strings. 0 is the empty string. */
 typedef uint32_t kymo_string_id;
-/* A deeper stack keeps its innermost frames, since every use of a stack walks all of it. */
+/*
+ * A few bytes of a trace can refer to any string or stack, and each use of one goes through all of
+ * it. So longer text is cut, and ends in an ellipsis, and a larger stack keeps its innermost
+ * frames.
+ */
+#define KYMO_TRACE_NAME_LIMIT (4 * KYMO_KIB)
+#define KYMO_TRACE_VALUE_LIMIT (64 * KYMO_KIB) /* an argument's text, if events can share it */
 #define KYMO_TRACE_STACK_LIMIT 8192
+#define KYMO_TRACE_STACK_NAMES_LIMIT (256 * KYMO_KIB)
+/* An event with more is skipped. */
+#define KYMO_TRACE_ARGUMENTS_LIMIT 1024
 /* An index in the trace's stacks. 0 is the empty stack. */
 typedef uint32_t kymo_stack_id;
 
@@ -109,6 +118,7 @@ const char *kymo_trace_text(const struct kymo_trace *trace, kymo_string_id id);
 
 /* These add what is new. Out of memory, they set `out_of_memory` and return 0. */
 kymo_string_id kymo_trace_intern(struct kymo_trace *trace, const void *bytes, size_t size);
+kymo_string_id kymo_trace_intern_value(struct kymo_trace *trace, const void *bytes, size_t size);
 kymo_string_id kymo_trace_intern_text(struct kymo_trace *trace, const char *text);
 uint32_t kymo_trace_add_frame(struct kymo_trace *trace, const struct kymo_trace_frame *frame);
 kymo_stack_id kymo_trace_add_stack(struct kymo_trace *trace, kymo_stack_id callers, uint32_t frame);

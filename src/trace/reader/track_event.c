@@ -159,7 +159,7 @@ void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence 
 {
     struct kymo_decoded_track *track = sequence->default_track;
     struct kymo_cursor bytes = { at, end, false }, legacy = { 0 };
-    uint64_t type = 0, name = 0, category = 0, stack = 0;
+    uint64_t type = 0, name = 0, category = 0, stack = 0, arguments = 0;
     double value = 0;
     decoder->scratch.size = 0;
     KYMO_WIRE_FOREACH(field, &bytes) {
@@ -171,7 +171,7 @@ void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence 
             category = kymo_sequence_lookup(sequence, PB_INTERNED_CATEGORY, field.value);
         else if (field.number == PB_EVENT_TRACK_UUID)
             track = kymo_decoder_track(decoder, field.value);
-        else if (field.number == PB_EVENT_ANNOTATION)
+        else if (field.number == PB_EVENT_ANNOTATION && arguments++ < KYMO_TRACE_ARGUMENTS_LIMIT)
             decode_annotation(decoder, sequence, field.bytes);
         else if (field.number == PB_EVENT_NAME)
             name = kymo_decoder_intern(decoder, field.bytes);
@@ -188,6 +188,7 @@ void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence 
         else if (field.number == RD_EVENT_LEGACY)
             legacy = field.bytes;
     }
+    bytes.failed |= arguments > KYMO_TRACE_ARGUMENTS_LIMIT;
     decoder->is_kymos |= category == decoder->recorder_category;
     track = track ? track : kymo_decoder_track(decoder, 0);
     if (track && !type && !bytes.failed)
