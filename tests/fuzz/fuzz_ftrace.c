@@ -92,6 +92,14 @@ struct kymo_error *kymo_feed_create(KYMO_UNUSED struct kymo_source *source,
     return NULL;
 }
 
+struct kymo_error *kymo_feed_create_graph(struct kymo_source *source,
+                                          const struct kymo_feed_config *config,
+                                          KYMO_UNUSED const struct kymo_graph_options *graph,
+                                          struct kymo_feed **out)
+{
+    return kymo_feed_create(source, config, out);
+}
+
 struct kymo_error *kymo_feed_subscribe(struct kymo_feed *feed, const char *event,
                                        KYMO_UNUSED const char *filter, kymo_record_handler *handler,
                                        void *context, const struct kymo_format **format)
