@@ -217,7 +217,8 @@ static inline enum outcome step(struct walk *walk)
         set_base(walk, walk->is_arm && is_signal ? KYMO_BASE_LR : KYMO_BASE_BX, bx);
     walk->pc = pc & walk->address_mask;
     walk->interrupted = is_signal;
-    walk->followed_fp = by_fp;
+    /* A guessed arm64 leaf may have moved its sp all the same. */
+    walk->followed_fp = by_fp || (walk->is_arm && rule == &walk->guessed_rule);
     return STEPPED;
 }
 
@@ -246,6 +247,23 @@ static void guess_rule(struct walk *walk)
         bare.stack.end = bare.stack.at + (fp - sp);
     if (kymo_frame_search_bare(walk->space, &bare, &walk->guessed_rule))
         walk->rule = &walk->guessed_rule;
+}
+
+/*
+ * An arm64 leaf makes no frame record, and newer vDSOs have no CFI to say so. A function that has
+ * one has either the record's address in its link register, or one of its own.
+ */
+static void guess_arm_leaf(struct walk *walk)
+{
+    uint64_t lr = walk->bases[KYMO_BASE_LR] & walk->address_mask, saved;
+    const struct kymo_mapping *caller = kymo_space_find(walk->space, lr);
+    if (walk->interrupted && knows(walk, KYMO_BASE_LR) && caller &&
+        caller->binary != walk->frame.binary &&
+        evaluate(walk, (struct kymo_term){ 8, KYMO_BASE_FP, true }, &saved) == STEPPED &&
+        (saved & walk->address_mask) != lr) {
+        walk->guessed_rule = kymo_rule_frameless(EM_AARCH64, 0);
+        walk->rule = &walk->guessed_rule;
+    }
 }
 
 static bool recover_fp(struct walk *walk)
@@ -360,8 +378,8 @@ size_t kymo_unwind(struct kymo_space *space, const struct kymo_stack_sample *sam
             break;
         }
         frames[count++] = walk.frame;
-        if (walk.rule == &frame_pointer_rule && walk.rules && !walk.is_arm && !walk.keeps_fp)
-            guess_rule(&walk);
+        if (walk.rule == &frame_pointer_rule && walk.rules && !walk.keeps_fp)
+            (walk.is_arm ? guess_arm_leaf : guess_rule)(&walk);
         do
             outcome = step(&walk);
         while (outcome == NEEDS_FP && recover_fp(&walk));

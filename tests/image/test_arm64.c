@@ -11,12 +11,11 @@ static void need_tools(void)
 }
 
 /* Maps the code of a file, as the kernel would. */
-static struct kymo_space *space_at(const char *path, uint64_t base)
+static void map_at(struct kymo_space *space, const char *path, uint64_t base)
 {
     KYMO_AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
     struct kymo_layout layout;
     kymo_layout_read(fd, &layout);
-    struct kymo_space *space = kymo_space_create(cache, DEAD_PID, getuid());
     KYMO_ARRAY_FOREACH(segment, &layout.segments) {
         struct kymo_mapping_report report = report_of(path);
         report.start = base + (segment->address & -4096UL);
@@ -25,6 +24,12 @@ static struct kymo_space *space_at(const char *path, uint64_t base)
         assert_true(!segment->executable || kymo_space_map(space, &report));
     }
     free(layout.segments.items);
+}
+
+static struct kymo_space *space_at(const char *path, uint64_t base)
+{
+    struct kymo_space *space = kymo_space_create(cache, DEAD_PID, getuid());
+    map_at(space, path, base);
     return space;
 }
 
@@ -100,12 +105,37 @@ TEST(a_signature_is_stripped_whatever_the_width_of_addresses)
     }
 }
 
+TEST(a_leaf_with_no_frame_information_keeps_its_caller_in_another_file)
+{
+    need_tools();
+    assert_true(shell(CLANG "-shared -fPIC -fno-asynchronous-unwind-tables -fno-unwind-tables "
+                            "-o bare " SOURCES "arm64_calls.c && cp bare other"));
+    struct kymo_space *space = space_at("bare", 0);
+    map_at(space, "other", KYMO_MIB);
+    uint64_t caller = KYMO_MIB + address_of("other", "outer") + 16;
+    uint64_t record[2] = { 0, KYMO_MIB + address_of("other", "with_alloca") + 16 };
+    struct kymo_stack_sample sample = {
+        .machine = KYMO_MACHINE_ARM64,
+        .registers = { .pc = address_of("bare", "middle") + 4,
+                       .sp = 4096,
+                       .fp = 4096,
+                       .lr = caller },
+        .stack = record,
+        .stack_size = sizeof(record),
+    };
+    assert_string_equal(stack_text(space, &sample), " middle outer with_alloca COMPLETE");
+    record[1] = caller; /* now the record is the function's own */
+    assert_string_equal(stack_text(space, &sample), " middle outer COMPLETE");
+    kymo_space_destroy(space);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         CACHE_TEST(a_stack_is_followed_through_a_signal_frame),
         CACHE_TEST(a_plt_stub_is_named_and_returns_through_the_link_register),
         CACHE_TEST(a_signature_is_stripped_whatever_the_width_of_addresses),
+        CACHE_TEST(a_leaf_with_no_frame_information_keeps_its_caller_in_another_file),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
