@@ -66,3 +66,13 @@ int kymo_binary_descriptor(struct kymo_binary *binary);
  */
 bool kymo_binary_symbol(struct kymo_binary *binary, uint64_t address, struct kymo_buffer *name,
                         uint64_t *start);
+
+struct kymo_range {
+    uint64_t start, end;
+};
+
+/*
+ * Addresses around `address` in a file that all have its function, or that all have none. The range
+ * is empty if that cannot be told.
+ */
+struct kymo_range kymo_binary_symbol_range(struct kymo_binary *binary, uint64_t address);

@@ -91,6 +91,20 @@ static bool is_better(const struct kymo_symbols *symbols, const struct kymo_symb
            has_better_name(name_of(symbols, symbol), name_of(symbols, best));
 }
 
+/* The index of the first sorted symbol that starts after `address`. */
+static size_t first_after(const struct kymo_symbols *symbols, uint64_t address)
+{
+    size_t after = 0;
+    for (size_t end = symbols->sorted; after < end;) {
+        size_t middle = after + (end - after) / 2;
+        if (symbols->entries.items[middle].start <= address)
+            after = middle + 1;
+        else
+            end = middle;
+    }
+    return after;
+}
+
 const struct kymo_symbol *kymo_symbols_find(const struct kymo_symbols *symbols, uint64_t address)
 {
     const struct kymo_symbol *items = symbols->entries.items, *best = NULL;
@@ -98,14 +112,7 @@ const struct kymo_symbol *kymo_symbols_find(const struct kymo_symbols *symbols, 
         if (address - items[i - 1].start < items[i - 1].size)
             return &items[i - 1];
 
-    size_t after = 0;
-    for (size_t end = symbols->sorted; after < end;) {
-        size_t middle = after + (end - after) / 2;
-        if (items[middle].start <= address)
-            after = middle + 1;
-        else
-            end = middle;
-    }
+    size_t after = first_after(symbols, address);
     for (size_t i = after; i && after - i < MAX_NESTING; i--) {
         const struct kymo_symbol *symbol = &items[i - 1];
         bool covers = address - symbol->start < symbol->size &&
@@ -170,16 +177,21 @@ static void deinit_symbols(struct kymo_table *table)
     kymo_buffer_deinit(&symbols->names);
 }
 
-bool kymo_binary_symbol(struct kymo_binary *binary, uint64_t address, struct kymo_buffer *name,
-                        uint64_t *start)
+static struct kymo_symbols *lock_symbols(struct kymo_image *image)
 {
     static const struct kymo_table_type type = { KYMO_TABLE_SYMBOLS, sizeof(struct kymo_symbols),
                                                  load_symbols, symbols_bytes, deinit_symbols };
+    return (struct kymo_symbols *)kymo_table_lock(image, &type);
+}
+
+bool kymo_binary_symbol(struct kymo_binary *binary, uint64_t address, struct kymo_buffer *name,
+                        uint64_t *start)
+{
     name->size = 0;
     if (!binary || binary->kind == KYMO_BINARY_MISSING)
         return false;
     struct kymo_image *image = kymo_image_of(binary);
-    struct kymo_symbols *symbols = (struct kymo_symbols *)kymo_table_lock(image, &type);
+    struct kymo_symbols *symbols = lock_symbols(image);
     if (!symbols)
         return false;
 
@@ -197,4 +209,27 @@ bool kymo_binary_symbol(struct kymo_binary *binary, uint64_t address, struct kym
         *start = symbol->start;
     kymo_table_unlock(image, &symbols->table);
     return name->size && !name->failed;
+}
+
+struct kymo_range kymo_binary_symbol_range(struct kymo_binary *binary, uint64_t address)
+{
+    struct kymo_image *image = kymo_image_of(binary);
+    struct kymo_symbols *symbols = binary->kind == KYMO_BINARY_FILE ? lock_symbols(image) : NULL;
+    if (!symbols)
+        return (struct kymo_range){ address, address };
+
+    /* The answer can change only where a symbol starts or ends. */
+    const struct kymo_symbol *items = symbols->entries.items;
+    size_t after = first_after(symbols, address);
+    struct kymo_range range = { after ? items[after - 1].start : 0,
+                                after < symbols->sorted ? items[after].start : UINT64_MAX };
+    for (size_t i = after; i && after - i < MAX_NESTING; i--) {
+        uint64_t end = items[i - 1].start + items[i - 1].size;
+        if (end <= address)
+            range.start = KYMO_MAX(range.start, end);
+        else
+            range.end = KYMO_MIN(range.end, end);
+    }
+    kymo_table_unlock(image, &symbols->table);
+    return range;
 }

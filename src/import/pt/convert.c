@@ -8,9 +8,6 @@
 #include "import/pt/pool.h"
 #include "import/pt/stitch.h"
 
-/* libipt counts a file five times over, for the blocks that it may come to cache. */
-#define VIEW_MEMORY_LIMIT (512 * KYMO_MIB)
-
 struct kymo_pt_conversion {
     const struct kymo_pt_recording *recording;
     unsigned threads;
@@ -24,10 +21,8 @@ struct kymo_pt_conversion {
 static void *decode_piece(void *context, unsigned worker, size_t index)
 {
     struct kymo_pt_conversion *conversion = context;
-    struct kymo_pt_view *view = &conversion->views[worker];
-    view->memory_limit = VIEW_MEMORY_LIMIT;
     return kymo_pt_decode(conversion->recording, &conversion->pieces.all.items[index],
-                          conversion->pieces.is_timed, view);
+                          conversion->pieces.is_timed, &conversion->views[worker]);
 }
 
 static struct kymo_error *stitch_path(void *context, size_t index, void *path)
@@ -97,7 +92,8 @@ struct kymo_error *kymo_pt_convert(struct kymo_pt_recording *recording,
     const struct kymo_pt_pieces *pieces = &conversion->pieces;
     uint64_t piece_size = options->piece_size ? options->piece_size : KYMO_PT_PIECE_SIZE;
     if (recording->tasks.failed || !kymo_pt_cut(recording, piece_size, &conversion->pieces) ||
-        !kymo_pt_stitcher_init(stitcher, &recording->tasks, &conversion->spool,
+        !kymo_pt_stitcher_init(stitcher, &recording->tasks,
+                               pieces->is_timed && !recording->tasks_untimed, &conversion->spool,
                                options->min_duration_ns))
         return kymo_error_no_memory();
 

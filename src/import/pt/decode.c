@@ -24,8 +24,9 @@ struct decoding {
     struct kymo_pt_scan scan; /* follows behind the decoder, to take over after errors */
     size_t seam;              /* the offset of the next piece */
     struct branch branch;
-    const void *identity; /* of the running function */
-    bool has_aborted;     /* a transaction, so that the next branch is to its fallback */
+    const void *identity;           /* of the running function */
+    uint64_t near_start, near_size; /* addresses that are known to be in it */
+    bool has_aborted;               /* a transaction, so that the next branch is to its fallback */
 };
 
 static uint64_t offset_of(const struct decoding *decoding)
@@ -45,6 +46,15 @@ static void read_time(struct decoding *decoding)
 static const struct kymo_pt_place *place_of(struct decoding *decoding, uint64_t address)
 {
     return kymo_pt_view_place(decoding->view, decoding->trail.layout, address);
+}
+
+/* Most jumps stay close to the last place that was entered, and need no look-up. */
+static const struct kymo_pt_place *enter(struct decoding *decoding, uint64_t address)
+{
+    const struct kymo_pt_place *place = place_of(decoding, address);
+    decoding->near_start = address - place->before;
+    decoding->near_size = (uint64_t)place->before + place->after;
+    return place;
 }
 
 static void move(struct decoding *decoding, enum kymo_pt_move_kind kind, uint64_t address,
@@ -74,7 +84,10 @@ KYMO_ALWAYS_INLINE int arrive(struct decoding *decoding, uint64_t target)
     /* Where a block ends with no branch depends on what libipt has cached. */
     if (branch->class == ptic_other)
         return 0;
-    const struct kymo_pt_place *place = place_of(decoding, target);
+    bool is_jump = branch->class != ptic_call && branch->class != ptic_return;
+    if (is_jump && target - decoding->near_start < decoding->near_size)
+        return 0;
+    const struct kymo_pt_place *place = enter(decoding, target);
     /* A call of the next instruction only reads its address. */
     bool is_call = branch->class == ptic_call && target != branch->address + DIRECT_CALL_SIZE;
     decoding->trail.path->calls += is_call;
@@ -101,7 +114,7 @@ static int resume(struct decoding *decoding, uint64_t address)
     struct kymo_pt_trail *trail = &decoding->trail;
     decoding->branch.class = ptic_other;
     kymo_pt_trail_start_run(trail);
-    const struct kymo_pt_place *place = place_of(decoding, address);
+    const struct kymo_pt_place *place = enter(decoding, address);
     if (!place->function)
         return -pte_nomap;
     pt_blk_set_image(decoding->decoder, kymo_pt_view_image(decoding->view, trail->layout));
@@ -127,7 +140,7 @@ static void stop(struct decoding *decoding)
 static int divert(struct decoding *decoding, uint64_t from, uint64_t to)
 {
     int result = arrive_at_event(decoding, from);
-    const struct kymo_pt_place *place = place_of(decoding, to);
+    const struct kymo_pt_place *place = enter(decoding, to);
     if (result < 0 || !place->function)
         return -pte_nomap;
     if (!decoding->has_aborted)
@@ -264,8 +277,8 @@ static bool find_way_back(struct decoding *decoding)
     while (kymo_pt_scan_next(scan) && scan->offset <= decoding->seam) {
         enum pt_packet_type type = scan->packet.type;
         may_be_another_thread |= type == ppt_psb || type == ppt_ovf || type == ppt_tip_pge;
-        if (type == ppt_psb ? !read_sync_point(scan)
-                            : !scan->has_ip || (type != ppt_tip && type != ppt_tip_pge))
+        bool is_target = (type == ppt_tip && !scan->may_defer) || type == ppt_tip_pge;
+        if (type == ppt_psb ? !read_sync_point(scan) : !scan->has_ip || !is_target)
             continue;
         /* Trying a place is what finds its thread, and marks that thread's gap. */
         if (may_be_another_thread || place_of(decoding, scan->ip)->function) {
@@ -314,7 +327,7 @@ struct kymo_pt_path *kymo_pt_decode(const struct kymo_pt_recording *recording,
     };
     size_t size = decoding.seam + piece->seam_size;
     KYMO_AUTO_FREE uint8_t *bytes = calloc(1, size);
-    if (!bytes || !kymo_pt_trail_start(&decoding.trail))
+    if (!bytes || !kymo_pt_view_prepare(view) || !kymo_pt_trail_start(&decoding.trail))
         return NULL;
     kymo_pt_stream_read(piece->stream, piece->position, piece->size + piece->seam_size,
                         bytes + KYMO_PT_RESTART_SIZE);
@@ -328,7 +341,6 @@ struct kymo_pt_path *kymo_pt_decode(const struct kymo_pt_recording *recording,
         decoding.trail.failed = true;
     kymo_pt_scan_deinit(&decoding.scan);
     pt_blk_free_decoder(decoding.decoder);
-    kymo_pt_view_trim(view);
     decoding.trail.failed |= view->failed;
     return kymo_pt_trail_finish(&decoding.trail);
 }

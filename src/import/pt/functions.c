@@ -3,10 +3,8 @@
 #include <fnmatch.h>
 #include <inttypes.h>
 
-/* A function, and the two places that it can be at. */
 struct known {
     struct kymo_pt_function function;
-    struct kymo_pt_place inside, entry;
     char name[];
 };
 
@@ -17,7 +15,8 @@ void kymo_pt_files_deinit(struct kymo_pt_files *files)
         KYMO_MAP_FOREACH(entry, &file->functions)
             free(entry->pointer);
         kymo_map_deinit(&file->functions);
-        kymo_map_deinit(&file->places);
+        kymo_map_deinit(&file->place_numbers);
+        free(file->places.items);
         kymo_close_fd(&file->fd);
         kymo_binary_unref(file->binary);
         free(file);
@@ -93,12 +92,11 @@ static struct known *find_function(struct kymo_pt_file *file, struct kymo_buffer
         .identity = is_named ? (void *)known : file,
         .role = is_named ? role_of(text) : KYMO_PT_UNNAMED,
     };
-    known->inside = (struct kymo_pt_place){ &known->function, false };
-    known->entry = (struct kymo_pt_place){ &known->function, true };
     return known;
 }
 
-static struct kymo_pt_place *add_place(struct kymo_pt_file *file, uint64_t address)
+/* Returns the number of the place, or 0 when out of memory. */
+static size_t add_place(struct kymo_pt_file *file, uint64_t address)
 {
     KYMO_AUTO_BUFFER struct kymo_buffer name = { 0 };
     uint64_t start = 0;
@@ -115,9 +113,14 @@ static struct kymo_pt_place *add_place(struct kymo_pt_file *file, uint64_t addre
 
     struct known *known = find_function(file, &name, is_named);
     if (!known)
-        return NULL;
-    struct kymo_pt_place *place = is_entry ? &known->entry : &known->inside;
-    return kymo_map_put(&file->places, address, place) ? place : NULL;
+        return 0;
+    struct kymo_range range = kymo_binary_symbol_range(file->binary, address);
+    struct kymo_pt_place place = { &known->function, is_entry,
+                                   (uint16_t)KYMO_MIN(address - range.start, UINT16_MAX),
+                                   (uint16_t)KYMO_MIN(range.end - address, UINT16_MAX) };
+    bool is_kept = KYMO_ARRAY_PUSH(&file->places, place) &&
+                   kymo_map_put_number(&file->place_numbers, address, file->places.count);
+    return is_kept ? file->places.count : 0;
 }
 
 bool kymo_pt_file_place(struct kymo_pt_file *file, uint64_t address, struct kymo_pt_place *out)
@@ -128,10 +131,10 @@ bool kymo_pt_file_place(struct kymo_pt_file *file, uint64_t address, struct kymo
         return true;
     }
     pthread_mutex_lock(&file->lock);
-    const struct kymo_pt_place *place = kymo_map_get(&file->places, address);
-    place = place ? place : add_place(file, address);
+    size_t number = kymo_map_get_number(&file->place_numbers, address);
+    number = number ? number : add_place(file, address);
+    if (number)
+        *out = file->places.items[number - 1];
     pthread_mutex_unlock(&file->lock);
-    if (place)
-        *out = *place;
-    return place;
+    return number;
 }

@@ -37,6 +37,7 @@ struct kymo_pt_function {
 struct kymo_pt_place {
     struct kymo_pt_function *function; /* NULL if the code is not at hand */
     bool is_entry;                     /* the first instruction of a named function */
+    uint16_t before, after;            /* at least so many bytes around it have that identity */
 };
 
 struct kymo_pt_file {
@@ -47,7 +48,9 @@ struct kymo_pt_file {
     pthread_mutex_t lock; /* before the image cache's */
     int fd;
     bool was_opened;
-    struct kymo_map places, functions; /* by address, and by the hash of a name */
+    KYMO_ARRAY(struct kymo_pt_place) places;
+    struct kymo_map place_numbers; /* by address: 1 + the index */
+    struct kymo_map functions;     /* by the hash of a name */
 };
 
 /* A zeroed set is empty. */

@@ -1,5 +1,8 @@
 #include "import/pt/packets.h"
 
+#define SHORT_TNT_BITS 6
+#define LONG_TNT_BITS 47
+
 /* The low bits of the first byte of the packets that carry an address. */
 enum {
     OPCODE_MASK = 0x1f,
@@ -76,9 +79,16 @@ static void read_mtc(struct kymo_pt_scan *scan, uint8_t payload)
 
 static void read_packet(struct kymo_pt_scan *scan, const struct pt_packet *packet)
 {
+    if (packet->type != ppt_tip && packet->type != ppt_cyc && packet->type != ppt_pad)
+        scan->may_defer = false;
     switch (packet->type) {
     case ppt_psb:
         scan->ip = 0;
+        break;
+    case ppt_tnt_8:
+    case ppt_tnt_64:
+        scan->may_defer = packet->payload.tnt.bit_size ==
+                          (packet->type == ppt_tnt_8 ? SHORT_TNT_BITS : LONG_TNT_BITS);
         break;
     case ppt_fup:
     case ppt_tip:

@@ -14,6 +14,8 @@ struct kymo_pt_scan {
     size_t offset; /* of the packet's end */
     bool has_ip;   /* the packet gave `ip` */
     uint64_t ip;
+    /* A full TNT packet came just before, and may hold branches that follow a deferred TIP. */
+    bool may_defer;
     uint64_t tsc; /* to the last MTC; 0 while there was none */
 
     /* Private. */

@@ -52,6 +52,8 @@ void kymo_pt_sideband_apply(struct kymo_pt_sideband *sideband,
     if (!is_leaving || !kymo_pt_tasks_find(tasks, record->tid))
         task = kymo_pt_tasks_see(tasks, record->pid, record->tid, record->time_ns);
 
+    if (record->type == PERF_RECORD_EXIT && (task = kymo_pt_tasks_find(tasks, record->tid)))
+        task->exit_ns = record->time_ns;
     if (kymo_perf_record_is_switch(record) || record->type == PERF_RECORD_ITRACE_START)
         apply_switch(tasks, record, task);
     if (record->type == PERF_RECORD_AUX && record->aux.flags & PERF_AUX_FLAG_TRUNCATED) {

@@ -4,7 +4,7 @@
 #define STEPS_PER_CHUNK 65536
 
 bool kymo_pt_stitcher_init(struct kymo_pt_stitcher *stitcher, const struct kymo_pt_tasks *tasks,
-                           struct kymo_pt_spool *spool, uint64_t min_duration_ns)
+                           bool has_exits, struct kymo_pt_spool *spool, uint64_t min_duration_ns)
 {
     *stitcher = (struct kymo_pt_stitcher){
         .slicer = { .spool = spool, .min_duration_ns = min_duration_ns },
@@ -13,8 +13,10 @@ bool kymo_pt_stitcher_init(struct kymo_pt_stitcher *stitcher, const struct kymo_
     if (!stitcher->threads)
         return false;
     stitcher->thread_count = tasks->all.count;
-    for (size_t i = 0; i < tasks->all.count; i++)
+    for (size_t i = 0; i < tasks->all.count; i++) {
         stitcher->threads[i].stack.lane.track_uuid = tasks->all.items[i]->thread->track_uuid;
+        stitcher->threads[i].exit_ns = has_exits ? tasks->all.items[i]->exit_ns : 0;
+    }
     return true;
 }
 
@@ -59,6 +61,19 @@ static void follow_run(struct kymo_pt_stitcher *stitcher, const struct kymo_pt_s
     stitcher->last_ns = KYMO_MAX(stitcher->last_ns, thread->stack.time_ns);
 }
 
+/* The slices of a thread that has exited end in the chunk of that time, not in the last. */
+static struct kymo_error *flush(struct kymo_pt_stitcher *stitcher, uint64_t settled_ns)
+{
+    for (size_t i = 0; i < stitcher->thread_count; i++) {
+        struct kymo_pt_thread *thread = &stitcher->threads[i];
+        if (thread->exit_ns && thread->exit_ns < settled_ns) {
+            kymo_pt_stack_end(&thread->stack, &stitcher->slicer);
+            thread->exit_ns = 0;
+        }
+    }
+    return kymo_pt_spool_flush(stitcher->slicer.spool, settled_ns);
+}
+
 static struct kymo_error *follow_until(struct kymo_pt_stitcher *stitcher, uint64_t horizon_ns)
 {
     struct kymo_pt_spool *spool = stitcher->slicer.spool;
@@ -69,7 +84,7 @@ static struct kymo_error *follow_until(struct kymo_pt_stitcher *stitcher, uint64
         if (due_ns(next) > horizon_ns)
             break;
         struct kymo_error *err =
-            spool->waiting >= STEPS_PER_CHUNK ? kymo_pt_spool_flush(spool, due_ns(next)) : NULL;
+            spool->waiting >= STEPS_PER_CHUNK ? flush(stitcher, due_ns(next)) : NULL;
         if (err)
             return err;
         follow_run(stitcher, next);

@@ -10,7 +10,8 @@
 
 struct kymo_pt_thread {
     struct kymo_pt_stack stack;
-    uint32_t program;
+    uint32_t program; /* of its last run; 0 if it has had none */
+    uint64_t exit_ns; /* 0 if it is not known, or once its slices have been ended */
 };
 
 /* A path, and how far it has been followed. */
@@ -31,9 +32,12 @@ struct kymo_pt_stitcher {
     bool is_astray;                            /* the last run was of no known thread */
 };
 
-/* The spool is borrowed. False when out of memory; deinit even then. */
+/*
+ * The spool is borrowed. With `has_exits`, the tasks' times are on the clock of the paths. False
+ * when out of memory; deinit even then.
+ */
 bool kymo_pt_stitcher_init(struct kymo_pt_stitcher *stitcher, const struct kymo_pt_tasks *tasks,
-                           struct kymo_pt_spool *spool, uint64_t min_duration_ns);
+                           bool has_exits, struct kymo_pt_spool *spool, uint64_t min_duration_ns);
 void kymo_pt_stitcher_deinit(struct kymo_pt_stitcher *stitcher);
 
 /*

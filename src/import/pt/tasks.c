@@ -132,8 +132,8 @@ struct kymo_pt_task *kymo_pt_tasks_see(struct kymo_pt_tasks *tasks, pid_t pid, p
         free(task);
         return out_of_memory(tasks);
     }
-    *task =
-        (struct kymo_pt_task){ kymo_thread_ref(thread), (uint32_t)tasks->all.count - 1, process };
+    *task = (struct kymo_pt_task){ kymo_thread_ref(thread), (uint32_t)tasks->all.count - 1, process,
+                                   0 };
     return kymo_map_put(&tasks->by_tid, (uint64_t)tid, task) ? task : out_of_memory(tasks);
 }
 

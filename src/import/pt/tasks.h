@@ -29,6 +29,7 @@ struct kymo_pt_task {
     struct kymo_thread *thread;
     uint32_t index; /* in `all` */
     struct kymo_pt_process *process;
+    uint64_t exit_ns; /* or 0 */
 };
 
 /* From `time_ns` on, `value` holds. */

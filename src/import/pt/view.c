@@ -2,8 +2,13 @@
 
 #include <stdio.h>
 
+#include "base/units.h"
+
 /* libipt searches its sections one by one, and has room for 65,535. */
 #define SECTIONS_MAX 4096
+/* libipt counts a section five times over, for the blocks that it may come to cache. */
+#define MEMORY_LIMIT (512 * KYMO_MIB)
+#define CACHE_LINE 64
 
 void kymo_pt_view_deinit(struct kymo_pt_view *view)
 {
@@ -11,15 +16,23 @@ void kymo_pt_view_deinit(struct kymo_pt_view *view)
         pt_image_free(entry->pointer);
     kymo_map_deinit(&view->images);
     pt_iscache_free(view->sections);
-    view->images = (struct kymo_map){ 0 };
-    view->sections = NULL;
-    view->section_count = 0;
+    free(view->recent);
+    *view = (struct kymo_pt_view){ .failed = view->failed };
 }
 
-void kymo_pt_view_trim(struct kymo_pt_view *view)
+bool kymo_pt_view_prepare(struct kymo_pt_view *view)
 {
     if (view->section_count > SECTIONS_MAX)
         kymo_pt_view_deinit(view);
+    if (view->recent || view->failed)
+        return !view->failed;
+    size_t size = KYMO_PT_RECENT_PLACES * sizeof(*view->recent);
+    view->recent = aligned_alloc(CACHE_LINE, size);
+    view->sections = pt_iscache_alloc(NULL);
+    view->failed = !view->recent || pt_iscache_set_limit(view->sections, MEMORY_LIMIT) < 0;
+    if (view->recent)
+        memset(view->recent, 0, size);
+    return !view->failed;
 }
 
 /* Code that cannot be added, such as that past the end of its file, is a gap when it is reached. */
@@ -44,9 +57,7 @@ struct pt_image *kymo_pt_view_image(struct kymo_pt_view *view, const struct kymo
     struct pt_image *image = kymo_map_get(&view->images, (uintptr_t)layout);
     if (image)
         return image;
-    if (!view->sections && (view->sections = pt_iscache_alloc(NULL)))
-        pt_iscache_set_limit(view->sections, view->memory_limit);
-    image = view->sections ? pt_image_alloc(NULL) : NULL;
+    image = pt_image_alloc(NULL);
     if (!image || !kymo_map_put(&view->images, (uintptr_t)layout, image)) {
         pt_image_free(image);
         view->failed = true;
@@ -76,6 +87,10 @@ void kymo_pt_view_look_up(struct kymo_pt_view *view, const struct kymo_pt_layout
 {
     *out = (struct kymo_pt_recent_place){ .address = address, .layout = layout };
     const struct kymo_pt_mapping *mapping = layout ? kymo_pt_layout_find(layout, address) : NULL;
-    if (mapping && mapping->file)
-        view->failed |= !kymo_pt_file_place(mapping->file, address - mapping->bias, &out->place);
+    if (!mapping || !mapping->file)
+        return;
+    struct kymo_pt_place *place = &out->place;
+    view->failed |= !kymo_pt_file_place(mapping->file, address - mapping->bias, place);
+    place->before = (uint16_t)KYMO_MIN(place->before, address - mapping->start);
+    place->after = (uint16_t)KYMO_MIN(place->after, mapping->end - address);
 }

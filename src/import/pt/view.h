@@ -2,7 +2,7 @@
  * One decoding thread's view of the code: libipt's images, and the places it has met.
  *
  * Each thread has its own, as libipt takes a lock whenever a trace crosses into another file.
- * A zeroed view, with its memory limit set, is ready. Threads: one at a time.
+ * A view starts zeroed. Threads: one at a time.
  */
 #pragma once
 
@@ -19,22 +19,22 @@ struct kymo_pt_recent_place {
 };
 
 struct kymo_pt_view {
-    size_t memory_limit; /* on the files that libipt keeps mapped, with their decoded blocks */
-    bool failed;         /* memory ran out */
+    bool failed; /* memory ran out */
 
     /* Private. */
     struct pt_image_section_cache *sections;
     size_t section_count;
     struct kymo_map images; /* by layout */
-    struct kymo_pt_recent_place recent[KYMO_PT_RECENT_PLACES];
+    struct kymo_pt_recent_place *recent;
 };
 
 void kymo_pt_view_deinit(struct kymo_pt_view *view);
 
-/* Forgets the images if there are too many. No decoder may be using one. */
-void kymo_pt_view_trim(struct kymo_pt_view *view);
+/* Call it before each piece: it forgets the images if there are too many. False if it has failed.
+ */
+bool kymo_pt_view_prepare(struct kymo_pt_view *view);
 
-/* Borrowed until the next trim; NULL when out of memory. */
+/* Borrowed until the next prepare; NULL when out of memory. */
 struct pt_image *kymo_pt_view_image(struct kymo_pt_view *view, const struct kymo_pt_layout *layout);
 
 /* Whether the jump that ends a block has its target in the instruction. */
