@@ -93,29 +93,30 @@ void kymo_clocks_write(struct kymo_writer *writer, uint64_t *written)
     pthread_mutex_unlock(&lock);
 }
 
-/* The timer never expires. The kernel cancels it on resuming, and when the time is set. */
-static bool arm(int timer)
+int kymo_resume_alarm_create(void)
 {
-    const struct itimerspec never = { .it_value.tv_sec = INT64_MAX };
-    bool armed =
-        timerfd_settime(timer, TFD_TIMER_ABSTIME | TFD_TIMER_CANCEL_ON_SET, &never, NULL) == 0 ||
-        errno == ECANCELED;
-    pthread_mutex_lock(&lock);
-    observe();
-    pthread_mutex_unlock(&lock);
-    return armed;
+    static const struct itimerspec never = { .it_value.tv_sec = INT64_MAX / KYMO_SECOND };
+    KYMO_AUTO_CLOSE int fd = timerfd_create(CLOCK_REALTIME, TFD_CLOEXEC | TFD_NONBLOCK);
+    if (fd < 0 || timerfd_settime(fd, TFD_TIMER_ABSTIME | TFD_TIMER_CANCEL_ON_SET, &never, NULL))
+        return -1;
+    return kymo_take_fd(&fd);
 }
 
 static void on_jump(evutil_socket_t timer, KYMO_UNUSED short what, KYMO_UNUSED void *context)
 {
-    arm(timer);
+    /* The read fails, and makes the timer ready for the next jump. */
+    KYMO_UNUSED ssize_t size = read(timer, &(uint64_t){ 0 }, sizeof(uint64_t));
+    pthread_mutex_lock(&lock);
+    observe();
+    pthread_mutex_unlock(&lock);
 }
 
 struct kymo_error *kymo_clock_watch_create(struct event_base *loop, struct event **out)
 {
-    KYMO_AUTO_CLOSE int timer = timerfd_create(CLOCK_REALTIME, TFD_CLOEXEC | TFD_NONBLOCK);
-    if (timer < 0 || !arm(timer))
+    KYMO_AUTO_CLOSE int timer = kymo_resume_alarm_create();
+    if (timer < 0)
         return kymo_error_from_errno(errno, "cannot watch the clocks");
+    on_jump(timer, 0, NULL);
     if (!(*out = event_new(loop, timer, EV_READ | EV_PERSIST, on_jump, NULL)))
         return kymo_error_no_memory();
     kymo_take_fd(&timer);

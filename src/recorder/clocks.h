@@ -14,6 +14,12 @@
 struct event;
 struct event_base;
 
+/*
+ * A descriptor that wakes an edge-triggered epoll, and needs no reading, each time the machine
+ * resumes or its clock is set. -1 with errno set on failure.
+ */
+int kymo_resume_alarm_create(void);
+
 /* Notes each jump as it happens, and not only when a trace is next written to. */
 struct kymo_error *kymo_clock_watch_create(struct event_base *loop, struct event **out);
 void kymo_clock_watch_destroy(struct event *watch);

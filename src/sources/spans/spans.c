@@ -6,6 +6,7 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 
+#include "recorder/clocks.h"
 #include "recorder/foreign.h"
 #include "recorder/recorder.h"
 #include "sources/spans/finder.h"

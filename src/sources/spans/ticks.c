@@ -1,7 +1,6 @@
 #include "sources/spans/ticks.h"
 
 #include <kymo.h>
-#include <sys/timerfd.h>
 
 #include "base/file.h"
 #include "base/proc.h"
@@ -51,15 +50,6 @@ struct kymo_clock_pair kymo_clock_pair_read(enum kymo_tick_source source)
     if (source != KYMO_TICKS_COUNTER)
         best.ticks = best.time_ns - (uint64_t)kymo_namespaces()->boottime_offset_ns;
     return best;
-}
-
-int kymo_resume_alarm_create(void)
-{
-    static const struct itimerspec never = { .it_value.tv_sec = INT64_MAX / KYMO_SECOND };
-    KYMO_AUTO_CLOSE int fd = timerfd_create(CLOCK_REALTIME, TFD_CLOEXEC | TFD_NONBLOCK);
-    if (fd < 0 || timerfd_settime(fd, TFD_TIMER_ABSTIME | TFD_TIMER_CANCEL_ON_SET, &never, NULL))
-        return -1;
-    return kymo_take_fd(&fd);
 }
 
 static void push(struct kymo_timeline *timeline, struct kymo_tick_line line)

@@ -36,12 +36,6 @@ enum kymo_tick_source kymo_tick_source_find(void);
 
 struct kymo_clock_pair kymo_clock_pair_read(enum kymo_tick_source source);
 
-/*
- * A descriptor that wakes an edge-triggered epoll, and needs no reading, each time the machine
- * resumes or its clock is set. Take a pair then. -1 with errno set on failure.
- */
-int kymo_resume_alarm_create(void);
-
 /* Extends a timeline that starts zeroed. It has a line from the second pair on. */
 void kymo_timeline_add(struct kymo_timeline *timeline, struct kymo_clock_pair pair);
 
