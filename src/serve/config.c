@@ -195,6 +195,19 @@ Kymo__Tc__Triggers__Mode kymo_config_trigger_mode(const Kymo__Tc__TraceConfig *c
 
 #define INVALID(...) kymo_error_format(KYMO_ERROR_INVALID, __VA_ARGS__)
 
+static struct kymo_error *check_buffers(const Kymo__Tc__TraceConfig *config)
+{
+    for (size_t i = 0; i < config->n_buffers; i++) {
+        const char *name = config->buffers[i]->name ?: "";
+        if (!config->buffers[i]->size_kb)
+            return INVALID("buffer %zu is empty; give it a size_kb", i);
+        for (size_t j = 0; *name && j < i; j++)
+            if (!strcmp(name, config->buffers[j]->name ?: ""))
+                return INVALID("two buffers are named '%s'; rename one", name);
+    }
+    return NULL;
+}
+
 static struct kymo_error *check_source(const Kymo__Tc__TraceConfig *config, size_t index)
 {
     const Kymo__Tc__Source *source = config->data_sources[index]->config;
@@ -233,8 +246,13 @@ static struct kymo_error *check_triggers(const Kymo__Tc__TraceConfig *config)
     if (config->trigger_config->n_triggers > KYMO_CONFIG_TRIGGERS_MAX)
         return INVALID("use at most %d triggers", KYMO_CONFIG_TRIGGERS_MAX);
     size_t patterns = 0;
-    for (size_t i = 0; i < config->trigger_config->n_triggers; i++)
-        patterns += config->trigger_config->triggers[i]->producer_name_regex != NULL;
+    Kymo__Tc__Trigger *const *triggers = config->trigger_config->triggers;
+    for (size_t i = 0; i < config->trigger_config->n_triggers; i++) {
+        patterns += triggers[i]->producer_name_regex != NULL;
+        for (size_t j = 0; j < i; j++)
+            if (!strcmp(triggers[i]->name ?: "", triggers[j]->name ?: ""))
+                return INVALID("two triggers are named '%s'; keep one", triggers[i]->name ?: "");
+    }
     return check_pattern_count(patterns, "producer_name_regex");
 }
 
@@ -271,10 +289,8 @@ struct kymo_error *kymo_config_check(const Kymo__Tc__TraceConfig *config)
         config->n_data_sources > KYMO_CONFIG_SOURCES_MAX)
         return kymo_error_format(KYMO_ERROR_LIMIT, "use at most %d buffers and %d data sources",
                                  KYMO_PORT_BUFFERS_MAX, KYMO_CONFIG_SOURCES_MAX);
-    for (size_t i = 0; i < config->n_buffers; i++)
-        if (!config->buffers[i]->size_kb)
-            return INVALID("buffer %zu is empty; give it a size_kb", i);
-    struct kymo_error *err = check_triggers(config) ?: kymo_config_check_patterns(config);
+    struct kymo_error *err = check_buffers(config);
+    err = err ?: check_triggers(config) ?: kymo_config_check_patterns(config);
     for (size_t i = 0; !err && i < config->n_data_sources; i++)
         err = check_source(config, i);
     return err;

@@ -165,6 +165,9 @@ def test_query_lists_producers_sources_and_sessions(daemon):
     ("buffers { size_kb: 60000 }", "raise the --memory"),
     (BUFFER + 'unique_session_name: "taken"', "exists already"),
     (BUFFER + 'trace_filter { bytecode: "x" }', "fails its checksum"),
+    ('buffers { size_kb: 4 name: "b" } ' * 2, "two buffers are named"),
+    (BUFFER + "trigger_config { trigger_mode: STOP_TRACING trigger_timeout_ms: 9 "
+     + 'triggers { name: "t" } ' * 2 + "}", "two triggers are named"),
     (BUFFER + "trace_filter { }", "fails its checksum"),
     (BUFFER + "trace_filter { string_filter_chain { rules { } } }", "cannot redact strings"),
     (BUFFER + filtered("a", "(" * 300), "bad pattern"),

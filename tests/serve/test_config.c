@@ -46,6 +46,7 @@ static void test_forms(KYMO_UNUSED void **state)
           BYTES("\xd8\x01\x80\x80\x80\x80\x80\x80\x80\x80\x80\x01") },
         { "trigger_config { triggers { skip_probability: 5e-1f } }",
           BYTES("\x8a\x01\x0b\x12\x09\x29\0\0\0\0\0\0\xe0\x3f") },
+        { "trace_filter { bytecode: '\\000\\X41' }", BYTES("\x8a\x02\x04\x0a\x02\0A") },
         { "statsd_metadata { a: -1 b { c: [X, 'y'] } }", BYTES("\x3a\x00") },
     };
     struct kymo_buffer out = { 0 };
@@ -77,6 +78,7 @@ static void test_mistakes(KYMO_UNUSED void **state)
           "c:1:14: expected a string in quotes for output_path, but found '“'" },
         { "output_path: \"a\n\"", "c:1:14: this string does not end on its line; add a \"" },
         { "output_path: \"\\", "c:1:15: this is no escape; write a backslash as \\\\" },
+        { "output_path: 'a\\0b'", "c:1:14: output_path cannot hold a NUL; remove it" },
         { "write_into_file:",
           "c:1:17: expected true or false for write_into_file, but the text ends" },
     };
