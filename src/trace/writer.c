@@ -1,5 +1,6 @@
 #include "trace/writer.h"
 
+#include <assert.h>
 #include <libdeflate.h>
 #include <zstd.h>
 
@@ -100,22 +101,8 @@ static bool write_at(const struct kymo_writer *writer, const struct kymo_buffer 
     return true;
 }
 
-static struct kymo_error *write_batch(struct kymo_writer *writer)
+static struct kymo_error *put(struct kymo_writer *writer, struct kymo_buffer *batch)
 {
-    struct kymo_buffer *batch = &writer->packets;
-    if (writer->filter && !batch->failed) {
-        writer->filtered.size = 0;
-        kymo_filter_apply(writer->filter, kymo_cursor_over(batch->data, batch->size),
-                          &writer->filtered);
-        batch = &writer->filtered;
-    }
-    if (batch->size && !batch->failed && (writer->deflate || writer->zstd)) {
-        compress(writer, batch);
-        batch = &writer->compressed;
-    }
-    if (batch->failed)
-        return kymo_error_no_memory();
-
     if (writer->fd < 0)
         return keep(writer, batch);
 
@@ -133,6 +120,22 @@ static struct kymo_error *write_batch(struct kymo_writer *writer)
                                  cut_back && whole ? " (what it holds so far is kept)" : "");
 }
 
+static struct kymo_error *write_batch(struct kymo_writer *writer)
+{
+    struct kymo_buffer *batch = &writer->packets;
+    if (writer->filter && !batch->failed) {
+        writer->filtered.size = 0;
+        kymo_filter_apply(writer->filter, kymo_cursor_over(batch->data, batch->size),
+                          &writer->filtered);
+        batch = &writer->filtered;
+    }
+    if (batch->size && !batch->failed && (writer->deflate || writer->zstd)) {
+        compress(writer, batch);
+        batch = &writer->compressed;
+    }
+    return batch->failed ? kymo_error_no_memory() : put(writer, batch);
+}
+
 void kymo_writer_emit(struct kymo_writer *writer)
 {
     if (!writer->failure)
@@ -146,6 +149,15 @@ struct kymo_error *kymo_writer_flush(struct kymo_writer *writer)
     if (!writer->failure)
         return NULL;
     return kymo_error_format(writer->failure->code, "%s", writer->failure->message);
+}
+
+struct kymo_error *kymo_writer_put_batches(struct kymo_writer *writer, struct kymo_buffer *batches)
+{
+    assert(!writer->filter);
+    kymo_writer_emit(writer);
+    if (!writer->failure)
+        writer->failure = put(writer, batches);
+    return kymo_writer_flush(writer);
 }
 
 size_t kymo_packet_begin(struct kymo_writer *writer, uint32_t sequence, uint64_t time_ns)

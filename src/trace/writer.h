@@ -65,6 +65,9 @@ static inline void kymo_writer_commit(struct kymo_writer *writer)
 /* Writes what has gathered, and reports any failure so far. */
 struct kymo_error *kymo_writer_flush(struct kymo_writer *writer);
 
+/* Like a flush, but then writes what another writer has `kept`. Not for a writer with a filter. */
+struct kymo_error *kymo_writer_put_batches(struct kymo_writer *writer, struct kymo_buffer *batches);
+
 /* For an encoder whose own allocation failed: the trace would be wrong from here on. */
 static inline void kymo_writer_out_of_memory(struct kymo_writer *writer)
 {

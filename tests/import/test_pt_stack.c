@@ -106,6 +106,7 @@ TEST(test_hard_cases_nest_right)
         { "exception in code with no symbols", "Gx1 Cx10b Cb10t Jx90 Cx95c", "x+1(b(throw())c())" },
         { "retpoline", "Ga1 Ca10b Cb0b Rc0 Ra15", "a(b(b())c())" },
         { "another stack", "Ga1 Ca10o Rb15 Cb20o Ra15", "a(other_stack())b(other_stack())a()" },
+        { "goroutine", "Ga1 Ca10b Cb10o Lc15 Rd15", "a(b(other_stack()))d(c())" },
         { "fault at a function's entry", "Ga1 Ca10b Ib0 Gb0 Ra15", "a(b([kernel]()))" },
         { "restarted system call", "Ga1 Sa10 Gh0 Rr0 Sr7 Ga10 Sa10 Ga12",
           "a([kernel]()handler()restorer([kernel]())[kernel]())" },

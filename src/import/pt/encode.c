@@ -95,26 +95,13 @@ static void discard(void *result)
     free(batches);
 }
 
-/* The batches are compressed already, so they go through a writer that leaves them as they are. */
-static struct kymo_error *put_batches(struct kymo_writer *writer, struct kymo_buffer *batches)
-{
-    KYMO_AUTO(kymo_writer_deinit) struct kymo_writer plain;
-    struct kymo_error *err = kymo_writer_init(&plain, writer->fd, writer->name, KYMO_COMPRESS_NONE);
-    plain.packets = *batches;
-    *batches = (struct kymo_buffer){ 0 };
-    err = err ? err : kymo_writer_flush(writer);
-    err = err ? err : kymo_writer_flush(&plain);
-    writer->bytes_written += plain.bytes_written;
-    return err;
-}
-
 static struct kymo_error *take(void *context, size_t chunk, void *result)
 {
     struct encoding *encoding = context;
     struct batches *batches = result;
     struct kymo_error *err = KYMO_TAKE_PTR(batches->failure);
     if (!err)
-        err = put_batches(&encoding->output->writer, &batches->bytes);
+        err = kymo_writer_put_batches(&encoding->output->writer, &batches->bytes);
     discard(batches);
     kymo_output_advance(encoding->output, encoding->spool->chunks.items[chunk].settled_ns);
     return err;

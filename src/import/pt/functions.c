@@ -61,6 +61,7 @@ static enum kymo_pt_role role_of(const char *name)
         { "_Unwind_RaiseException", KYMO_PT_THROWS },
         { "_Unwind_ForcedUnwind", KYMO_PT_THROWS },
         { "_Unwind_Resume", KYMO_PT_GOES_ON },
+        { "gogo", KYMO_PT_SWITCHES_STACK }, /* Go's scheduler */
         { "swapcontext", KYMO_PT_SWITCHES_STACK },
         { "__swapcontext", KYMO_PT_SWITCHES_STACK },
         { "setcontext", KYMO_PT_SWITCHES_STACK },

@@ -20,7 +20,7 @@ enum kymo_pt_role {
     KYMO_PT_SETJMP,
     KYMO_PT_THROWS,         /* ends in a jump to a landing pad */
     KYMO_PT_GOES_ON,        /* likewise, once its caller has cleaned up */
-    KYMO_PT_SWITCHES_STACK, /* returns on another stack */
+    KYMO_PT_SWITCHES_STACK, /* leaves on another stack */
 };
 
 struct kymo_pt_function {

@@ -143,7 +143,9 @@ static void jump(struct kymo_pt_stack *stack, struct kymo_pt_slicer *slicer,
 {
     size_t depth = move->is_entry ? 0 : find_landing(stack, move->address);
     enum kymo_pt_role role = top(stack)->function->role;
-    if (depth)
+    if (role == KYMO_PT_SWITCHES_STACK)
+        restart(stack, slicer, move->function);
+    else if (depth)
         pop_to(stack, slicer, depth);
     else if (is_leap || (!move->is_entry && (role == KYMO_PT_THROWS || role == KYMO_PT_GOES_ON)))
         unwind(stack, slicer, move->function);
