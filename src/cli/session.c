@@ -4,6 +4,7 @@
 
 #include "cli/command.h"
 #include "cli/reserve.h"
+#include "recorder/thread.h"
 
 /* After a signal, the command has this long to end on the record. */
 #define GRACE_NS (2 * KYMO_SECOND)
@@ -145,15 +146,10 @@ static struct kymo_error *watch_process(struct kymo_session *session)
 
 static struct kymo_error *create_loop(struct kymo_session *session)
 {
-    struct event_config *config = event_config_new();
-    if (!config)
-        return kymo_error_no_memory();
-    /* By the default, coarse clock, a duration or a window could end a few milliseconds early. */
-    event_config_set_flag(config, EVENT_BASE_FLAG_PRECISE_TIMER);
-    struct event_base *loop = session->loop = event_base_new_with_config(config);
-    event_config_free(config);
-    if (!loop)
-        return kymo_error_from_errno(errno, "cannot create the event loop");
+    struct kymo_error *err = kymo_loop_create(&session->loop);
+    if (err)
+        return err;
+    struct event_base *loop = session->loop;
     session->on_signal =
         event_new(loop, session->signal_fd, EV_READ | EV_PERSIST, on_signal, session);
     session->on_deadline = evtimer_new(loop, on_deadline, session);

@@ -24,3 +24,6 @@ struct kymo_error *kymo_bell_init(struct kymo_bell *bell, struct event_base *loo
 /* Also takes a zeroed bell. */
 void kymo_bell_deinit(struct kymo_bell *bell);
 void kymo_bell_ring(struct kymo_bell *bell);
+
+/* Its timers are precise, and arming one needs no memory. `*out` may be set after a failure. */
+struct kymo_error *kymo_loop_create(struct event_base **out);

@@ -59,9 +59,12 @@ static const struct kymo_option options[] = {
 
 static struct kymo_error *check_options(char **traces)
 {
-    for (size_t i = 0; !format && output && i < KYMO_COUNT(formats); i++)
-        if (fnmatch(formats[i].file_names, output, FNM_EXTMATCH) == 0)
-            format = &formats[i];
+    for (size_t i = 0; !format && output && i < KYMO_COUNT(formats); i++) {
+        int result = fnmatch(formats[i].file_names, output, FNM_EXTMATCH);
+        if (result && result != FNM_NOMATCH)
+            return kymo_error_no_memory();
+        format = result ? NULL : &formats[i];
+    }
     if (!format)
         return kymo_error_format(KYMO_ERROR_INVALID,
                                  "choose a --format: pprof, folded, json, sqlite or perfetto");

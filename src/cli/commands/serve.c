@@ -6,6 +6,7 @@
 #include "cli/command.h"
 #include "cli/reserve.h"
 #include "cli/session.h"
+#include "recorder/thread.h"
 #include "serve/service.h"
 #include "serve/sockets.h"
 
@@ -68,7 +69,8 @@ static void on_signal(evutil_socket_t fd, KYMO_UNUSED short what, void *context)
             continue;
         struct timeval grace = kymo_timeval(daemon->told_to_stop ? 0 : WIND_DOWN_NS);
         daemon->told_to_stop = true;
-        event_base_loopexit(daemon->loop, &grace);
+        if (event_base_loopexit(daemon->loop, &grace))
+            event_base_loopbreak(daemon->loop);
         kymo_service_wind_down(daemon->service);
     }
 }
@@ -101,10 +103,9 @@ static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
     struct kymo_user user;
     struct kymo_error *err = kymo_target_resolve(operands, true, &daemon.target, &user);
     err = err ?: kymo_launch_prepare(&daemon.signal_fd);
+    err = err ?: kymo_loop_create(&daemon.loop);
     if (err)
         return err;
-    if (!(daemon.loop = event_base_new()))
-        return kymo_error_from_errno(errno, "cannot create the event loop");
     daemon.on_signal =
         event_new(daemon.loop, daemon.signal_fd, EV_READ | EV_PERSIST, on_signal, &daemon);
     if (!daemon.on_signal || event_add(daemon.on_signal, NULL))
