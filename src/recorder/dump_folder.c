@@ -18,8 +18,8 @@
 #define EXTENSION ".pftrace"
 #define PARTIAL ".kymo.partial"
 
-/* A packet with only field 1901, which opens every dump: a file without it is never removed. */
-static const char stamp[] = "\x0a\x0c\xea\x76\x09"
+/* A packet with only field 9901, which opens every dump: a file without it is never removed. */
+static const char stamp[] = "\x0a\x0d\xea\xea\x04\x09"
                             "kymo dump";
 
 struct dump {

@@ -25,8 +25,8 @@ enum {
     PB_PACKET_TRACK_DESCRIPTOR = 60,
     PB_PACKET_PERF_SAMPLE = 66,
     PB_PACKET_ZSTD = 133,
-    PB_PACKET_KYMO_WATERMARK = 1900, /* kymo's own two: see docs/trace-format.md */
-    PB_PACKET_KYMO_DUMP = 1901,
+    PB_PACKET_KYMO_WATERMARK = 9900, /* kymo's own two: see docs/trace-format.md */
+    PB_PACKET_KYMO_DUMP = 9901,
     PB_SEQUENCE_CLEARED = 1,
     PB_SEQUENCE_NEEDS_STATE = 2,
 

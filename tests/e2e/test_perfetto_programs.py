@@ -208,7 +208,7 @@ def test_forged_fields_and_foreign_buffers_are_refused():
     session = Session()
     producer = session.connect().offer()
     writer = Writer(producer)
-    reserved = (3, 10, 33, 35, 36, 50, 69, 79, 98, 124, 125, 133, 1900)
+    reserved = (3, 10, 33, 35, 36, 50, 69, 79, 98, 124, 125, 133, 9900)
     for number in reserved:
         writer.write(plain_instant("forged", (number, 1)))
         writer.write(plain_instant("honest"))

@@ -446,7 +446,7 @@ def test_a_long_reading_shows_progress_on_a_terminal_only():
         for i in range(1000):
             times = varint(START + i * MS) + b"\1" * 3999
             file.write(packet((1, [(1, 0), (4, [(1, times), *columns])])))
-            file.write(packet((1900, START + i * MS)))
+            file.write(packet((9900, START + i * MS)))
     assert not kymo("report", "long").stderr
     terminal, device = pty.openpty()
     with open(terminal, "rb", buffering=0) as screen:

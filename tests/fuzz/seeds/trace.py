@@ -101,7 +101,7 @@ def interned():
         packet((10, 1), (60, [(1, 8), (3, [(1, 100), (6, "run")])])),
         packet((10, 1), (60, [(1, 9), (5, 8), (2, "sum"), (8, [(4, 2), (5, 1)])])),
         packet((10, 3), (8, 5), (11, b"\x48\4\x58\x09\xe1\2" + struct.pack("<d", 1.5))),
-        packet((10, 1), (1900, START + 1)),
+        packet((10, 1), (9900, START + 1)),
         packet((10, 3), (42, 1))]
     made.span(made.track("async", 8), "run", MS, 2 * MS)
     made.event(3 * MS, 101, INSTANT, HOSTILE)
