@@ -332,10 +332,9 @@ static struct kymo_error *decode_pt(struct import *import, struct kymo_pt_conver
 {
     const struct kymo_import_options *options = import->options;
     struct kymo_pt_summary *summary = &import->pt_summary;
-    struct kymo_error *err =
-        options->raw
-            ? kymo_pt_raw_read(options->raw, import->file.bytes, import->code.cache, &import->pt)
-            : kymo_pt_sideband_finish(&import->sideband, &import->file);
+    struct kymo_error *err = options->raw ? kymo_pt_raw_read(options->raw, import->file.bytes,
+                                                             import->code.cache, &import->pt)
+                                          : kymo_pt_sideband_finish(&import->sideband);
     if (!err)
         err =
             kymo_pt_convert(&import->pt, &options->pt, KYMO_MAX(import->first_ns, 1), summary, out);
@@ -371,6 +370,7 @@ static struct kymo_error *convert(struct import *import)
         .follows_threads = true,
     };
     import->pt.tasks.catalog = import->catalog;
+    import->pt.file = &import->file;
     import->sideband.recording = &import->pt;
     if (!import->handovers.builder)
         return kymo_error_no_memory();

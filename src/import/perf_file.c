@@ -16,6 +16,7 @@ enum {
     MISC_BUILD_ID_SIZE = 1 << 15,
     UPDATE_NAME = 2,
     AUXTRACE_INTEL_PT = 1,
+    BUFFERS_PER_RELEASE = 16,
 };
 
 enum feature {
@@ -297,6 +298,12 @@ void kymo_perf_file_deinit(struct kymo_perf_file *file)
     kymo_map_deinit(&file->build_id_numbers);
 }
 
+void kymo_perf_file_release(const struct kymo_perf_file *file)
+{
+    if (file->bytes.at)
+        madvise((void *)file->bytes.at, kymo_cursor_left(&file->bytes), MADV_DONTNEED);
+}
+
 static struct kymo_error *learn_event(struct kymo_perf_file *file, struct kymo_cursor in)
 {
     struct kymo_cursor start = in;
@@ -343,6 +350,8 @@ struct kymo_error *kymo_perf_file_add_aux(struct kymo_perf_file *file, struct ky
     aux.cpu = kymo_cursor_u32(&in);
     if (in.failed)
         return damaged("a buffer of the hardware trace");
+    if (file->aux.count % BUFFERS_PER_RELEASE == 0)
+        kymo_perf_file_release(file);
     return KYMO_ARRAY_PUSH(&file->aux, aux) ? NULL : kymo_error_no_memory();
 }
 

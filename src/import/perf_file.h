@@ -81,6 +81,9 @@ void kymo_perf_file_deinit(struct kymo_perf_file *file);
 /* Likewise for a file that is no perf.data: it has only its bytes. */
 struct kymo_error *kymo_perf_file_init_bare(struct kymo_perf_file *file, int fd);
 
+/* Lets go of the pages that have been read, which come back when needed. Safe on any thread. */
+void kymo_perf_file_release(const struct kymo_perf_file *file);
+
 /* Takes in an AUXTRACE record and what there is of its buffer, both in the file's own bytes. */
 struct kymo_error *kymo_perf_file_add_aux(struct kymo_perf_file *file, struct kymo_cursor bytes);
 

@@ -81,9 +81,10 @@ static bool branch(struct machine *machine, bool is_taken)
 static void put_sync_point(struct machine *machine, uint64_t ip)
 {
     put(machine, (struct pt_packet){ .type = ppt_psb });
-    put(machine, (struct pt_packet){ ppt_mode, .payload.mode.bits.exec.csl = 1 });
-    if (ip)
+    if (ip) {
+        put(machine, (struct pt_packet){ ppt_mode, .payload.mode.bits.exec.csl = 1 });
         put_ip(machine, ppt_fup, ip);
+    }
     put(machine, (struct pt_packet){ .type = ppt_psbend });
     machine->returns = 0;
 }

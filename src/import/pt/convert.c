@@ -30,6 +30,7 @@ static struct kymo_error *stitch_path(void *context, size_t index, void *path)
     struct kymo_pt_conversion *conversion = context;
     struct kymo_pt_stitcher *stitcher = &conversion->stitcher;
     const struct kymo_pt_pieces *pieces = &conversion->pieces;
+    kymo_pt_recording_pass(conversion->recording, index);
     if (!pieces->is_timed)
         return kymo_pt_stitcher_add(stitcher, path, conversion->start_ns + stitcher->instructions,
                                     UINT64_MAX);

@@ -231,7 +231,7 @@ static int follow_blocks(struct decoding *decoding)
         decoding->branch = (struct branch){ class, block.isid, block.end_ip };
         if (class != ptic_cond_jump && class != ptic_other)
             read_time(decoding);
-        if (KYMO_UNLIKELY(status < 0 || status & pts_event_pending))
+        if (KYMO_UNLIKELY(status < 0 || status & (pts_event_pending | pts_eos)))
             return status;
         if (KYMO_UNLIKELY(count % BLOCKS_WITHOUT_PACKET_MAX == 0)) {
             if (offset_of(decoding) == last_offset)
@@ -241,14 +241,28 @@ static int follow_blocks(struct decoding *decoding)
     }
 }
 
+/* The packets have ended. Nothing shows that the code at the last branch's target ever ran. */
+static int finish_last_branch(struct decoding *decoding)
+{
+    struct pt_block block;
+    pt_blk_next(decoding->decoder, &block, sizeof(block));
+    if (!decoding->trail.is_paused)
+        arrive(decoding, block.ip);
+    return -pte_eos;
+}
+
 /* Decodes from the sync point at `offset`, which has `address`, until something is wrong. */
 static int follow(struct decoding *decoding, size_t offset, uint64_t address)
 {
     int status = pt_blk_sync_set(decoding->decoder, offset);
     if (status >= 0 && !(status & pts_ip_suppressed) && resume(decoding, address) < 0)
         return -pte_nomap;
-    while (status >= 0 && !decoding->trail.failed)
-        status = status & pts_event_pending ? next_event(decoding) : follow_blocks(decoding);
+    while (status >= 0 && !decoding->trail.failed) {
+        if (status & pts_event_pending)
+            status = next_event(decoding);
+        else
+            status = status & pts_eos ? finish_last_branch(decoding) : follow_blocks(decoding);
+    }
     return status;
 }
 
@@ -292,7 +306,10 @@ static bool find_way_back(struct decoding *decoding)
 static void follow_piece(struct decoding *decoding)
 {
     struct kymo_pt_trail *trail = &decoding->trail;
-    int status = follow(decoding, KYMO_PT_RESTART_SIZE, read_sync_point(&decoding->scan));
+    uint64_t address = read_sync_point(&decoding->scan);
+    size_t start = address ? KYMO_PT_RESTART_SIZE
+                           : kymo_pt_scan_add_mode(&decoding->scan, KYMO_PT_RESTART_SIZE);
+    int status = follow(decoding, start, address);
     while (status < 0 && status != AT_SEAM && status != -pte_eos && status != -pte_nomem) {
         /* Some CPUs put an address in a sync point while tracing is off (erratum BDM70). */
         if (status != -pte_nomap && trail->is_paused && offset_of(decoding) > decoding->seam)

@@ -1,5 +1,6 @@
 #include "import/pt/packets.h"
 
+#define MODE_SIZE 2
 #define SHORT_TNT_BITS 6
 #define LONG_TNT_BITS 47
 
@@ -139,6 +140,19 @@ bool kymo_pt_scan_next(struct kymo_pt_scan *scan)
     return true;
 }
 
+/* What the packets leave of the range is padding. */
+static void overwrite(const struct kymo_pt_scan *scan, size_t offset, size_t size,
+                      const struct pt_packet *packets, size_t count)
+{
+    struct pt_config config = scan->config;
+    config.begin = memset(config.begin + offset, 0, size);
+    config.end = config.begin + size;
+    struct pt_encoder *encoder = pt_alloc_encoder(&config);
+    for (size_t i = 0; encoder && i < count; i++)
+        pt_enc_next(encoder, &packets[i]);
+    pt_free_encoder(encoder);
+}
+
 size_t kymo_pt_scan_restart(const struct kymo_pt_scan *scan)
 {
     bool has_crystal = scan->crystal_mask;
@@ -152,14 +166,19 @@ size_t kymo_pt_scan_restart(const struct kymo_pt_scan *scan)
         { ppt_fup, .payload.ip = { pt_ipc_full, scan->ip } },
         { .type = ppt_psbend },
     };
-    struct pt_config config = scan->config;
-    config.end = config.begin + scan->offset;
-    config.begin = memset(config.end - KYMO_PT_RESTART_SIZE, 0, KYMO_PT_RESTART_SIZE);
-    struct pt_encoder *encoder = pt_alloc_encoder(&config);
-    for (size_t i = 0; encoder && i < KYMO_COUNT(packets); i++)
-        pt_enc_next(encoder, &packets[i]);
-    pt_free_encoder(encoder);
-    return scan->offset - KYMO_PT_RESTART_SIZE;
+    size_t start = scan->offset - KYMO_PT_RESTART_SIZE;
+    overwrite(scan, start, KYMO_PT_RESTART_SIZE, packets, KYMO_COUNT(packets));
+    return start;
+}
+
+size_t kymo_pt_scan_add_mode(const struct kymo_pt_scan *scan, size_t offset)
+{
+    const struct pt_packet packets[] = {
+        { .type = ppt_psb },
+        { ppt_mode, .payload.mode = { pt_mol_exec, .bits.exec = scan->mode } },
+    };
+    overwrite(scan, offset - MODE_SIZE, KYMO_PT_PSB_SIZE + MODE_SIZE, packets, KYMO_COUNT(packets));
+    return offset - MODE_SIZE;
 }
 
 /* Whether a packet means the same whatever code is running. */

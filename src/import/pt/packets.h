@@ -49,5 +49,11 @@ bool kymo_pt_scan_next(struct kymo_pt_scan *scan);
  */
 size_t kymo_pt_scan_restart(const struct kymo_pt_scan *scan);
 
+/*
+ * A sync point made while tracing is off need not give the execution mode, nor need what follows.
+ * This adds the scan's to the one at `offset`, which it moves back, and returns its new start.
+ */
+size_t kymo_pt_scan_add_mode(const struct kymo_pt_scan *scan, size_t offset);
+
 /* Rewrites the rest of the bytes as the hardware would have, had it traced user mode alone. */
 void kymo_pt_scan_hide_kernel(struct kymo_pt_scan *scan);

@@ -60,6 +60,7 @@ static bool start_piece(struct cutter *cutter, uint64_t position, uint64_t end,
         last->seam_size = sync->size;
         last->seam_ip = sync->ip;
     }
+    kymo_pt_recording_pass(cutter->recording, cutter->pieces->all.count);
     return KYMO_ARRAY_PUSH(&cutter->pieces->all, piece);
 }
 

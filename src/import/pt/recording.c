@@ -1,5 +1,6 @@
 #include "import/pt/recording.h"
 
+#define PIECES_PER_RELEASE 64
 #define TSC_RANGE (UINT64_C(1) << 56)
 
 void kymo_pt_recording_deinit(struct kymo_pt_recording *recording)
@@ -8,6 +9,12 @@ void kymo_pt_recording_deinit(struct kymo_pt_recording *recording)
         kymo_pt_stream_deinit(stream);
     free(recording->streams.items);
     kymo_pt_tasks_deinit(&recording->tasks);
+}
+
+void kymo_pt_recording_pass(const struct kymo_pt_recording *recording, size_t piece)
+{
+    if (recording->file && piece % PIECES_PER_RELEASE == 0)
+        kymo_perf_file_release(recording->file);
 }
 
 uint64_t kymo_pt_time_ns(const struct kymo_pt_clock *clock, const struct kymo_pt_stream *stream,

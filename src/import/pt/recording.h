@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "import/perf_file.h"
 #include "import/pt/stream.h"
 #include "import/pt/tasks.h"
 
@@ -32,9 +33,13 @@ struct kymo_pt_recording {
     bool tasks_untimed; /* the tasks' changes have no times that can be compared with the TSC */
     KYMO_ARRAY(struct kymo_pt_stream) streams;
     struct kymo_pt_tasks tasks;
+    const struct kymo_perf_file *file; /* that holds the streams' bytes, or NULL */
 };
 
 void kymo_pt_recording_deinit(struct kymo_pt_recording *recording);
+
+/* Call it for each piece that has been read, to keep little of a large file in memory. */
+void kymo_pt_recording_pass(const struct kymo_pt_recording *recording, size_t piece);
 
 /* The time of a packet's TSC. */
 uint64_t kymo_pt_time_ns(const struct kymo_pt_clock *clock, const struct kymo_pt_stream *stream,

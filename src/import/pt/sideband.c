@@ -119,10 +119,10 @@ static bool add_buffer(struct kymo_pt_recording *recording, struct kymo_map *num
                : kymo_pt_stream_add(stream, aux->bytes, aux->offset);
 }
 
-struct kymo_error *kymo_pt_sideband_finish(struct kymo_pt_sideband *sideband,
-                                           const struct kymo_perf_file *file)
+struct kymo_error *kymo_pt_sideband_finish(struct kymo_pt_sideband *sideband)
 {
     struct kymo_pt_recording *recording = sideband->recording;
+    const struct kymo_perf_file *file = recording->file;
     read_settings(recording, file);
     KYMO_AUTO(kymo_map_deinit) struct kymo_map numbers = { 0 };
     KYMO_ARRAY_FOREACH(aux, &file->aux)

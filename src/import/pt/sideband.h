@@ -27,6 +27,5 @@ void kymo_pt_sideband_deinit(struct kymo_pt_sideband *sideband);
 void kymo_pt_sideband_apply(struct kymo_pt_sideband *sideband,
                             const struct kymo_perf_record *record, struct kymo_mappings *mappings);
 
-/* After the last record. The recording then borrows the file's bytes. */
-struct kymo_error *kymo_pt_sideband_finish(struct kymo_pt_sideband *sideband,
-                                           const struct kymo_perf_file *file);
+/* After the last record of the recording's file. */
+struct kymo_error *kymo_pt_sideband_finish(struct kymo_pt_sideband *sideband);
