@@ -2,10 +2,11 @@
 
 #include <dirent.h>
 #include <fnmatch.h>
+#include <linux/close_range.h>
 #include <stdio.h>
-#include <sys/eventfd.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include "base/file.h"
 #include "base/intern.h"
@@ -163,12 +164,6 @@ static bool make_room(void *destination)
     return removed;
 }
 
-static void hold_spare(struct kymo_dump_folder *folder)
-{
-    kymo_close_fd(&folder->fd);
-    folder->fd = eventfd(0, EFD_CLOEXEC);
-}
-
 static struct kymo_error *publish(struct kymo_dump_folder *folder)
 {
     if (fsync(folder->fd) < 0 || renameat(folder->dir, PARTIAL, folder->dir, folder->name) < 0)
@@ -186,7 +181,7 @@ static struct kymo_error *close_dump(struct kymo_destination *destination, bool 
     struct kymo_error *err = complete ? publish(folder) : NULL;
     if (err || !complete)
         unlinkat(folder->dir, PARTIAL, 0);
-    hold_spare(folder);
+    kymo_close_fd(&folder->fd);
     return err;
 }
 
@@ -245,6 +240,16 @@ static struct kymo_error *follow_path(const struct kymo_dump_folder *folder)
     return err;
 }
 
+/*
+ * Gives this thread, which ends with its dump, a copy of the table of descriptors without standard
+ * input and output. A spare descriptor would not do: another thread could take its place first.
+ */
+static bool free_descriptors(void)
+{
+    return errno == EMFILE && fcntl(STDOUT_FILENO, F_GETFD) >= 0 &&
+           syscall(SYS_close_range, STDIN_FILENO, STDOUT_FILENO, CLOSE_RANGE_UNSHARE) == 0;
+}
+
 static bool start_file(struct kymo_dump_folder *folder)
 {
     unlinkat(folder->dir, PARTIAL, 0);
@@ -262,7 +267,7 @@ static struct kymo_error *open_dump(struct kymo_destination *destination, int *f
     if (err)
         return err;
     while (!start_file(folder)) {
-        if (make_room(destination))
+        if (free_descriptors() || make_room(destination))
             continue;
         err = kymo_error_from_errno(errno, "cannot write a dump in %s", folder->path);
         return kymo_error_first(err, close_dump(destination, false));
@@ -289,7 +294,6 @@ struct kymo_error *kymo_dump_folder_init(struct kymo_dump_folder *folder, const 
     if (!realpath(path, folder->path))
         return kymo_error_from_errno(errno, "cannot save dumps in %s", path);
     unlinkat(folder->dir, PARTIAL, 0); /* left by a recorder that was killed */
-    hold_spare(folder);
     return NULL;
 }
 

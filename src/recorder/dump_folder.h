@@ -2,7 +2,8 @@
  * The folder that a flight recorder saves dumps in. A dump appears under its name only when it
  * is whole and synced, and the oldest make way once the folder passes its limit or fills its disk.
  *
- * Threads: the destination is used by one stream at a time. Set the name before that stream ends.
+ * Threads: the destination is used by one stream at a time, on a thread of its own. Set the name
+ * before that stream ends.
  */
 #pragma once
 
@@ -21,7 +22,7 @@ struct kymo_dump_folder {
     const struct kymo_user *owner;
     uint64_t limit_bytes;
     int dir;
-    int fd; /* between dumps a spare, so that one can be written when descriptors run out */
+    int fd;
 };
 
 /* Creates the folder if need be, and locks it. Deinit even after a failure. */

@@ -108,6 +108,12 @@ TEST(files_that_only_look_like_dumps_stay)
     assert_holds("mine app app app app notes ");
 }
 
+static void *save_aside(KYMO_UNUSED void *unused)
+{
+    save("app", 0, true);
+    return NULL;
+}
+
 TEST(dumps_are_saved_and_removed_with_no_descriptor_left)
 {
     struct rlimit limit;
@@ -118,7 +124,9 @@ TEST(dumps_are_saved_and_removed_with_no_descriptor_left)
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){ (rlim_t)first_free, limit.rlim_max }), 0);
     for (int i = 0; i < 6; i++) {
         assert_int_equal(dup(folder.dir), -1);
-        save("app", 0, true);
+        pthread_t thread;
+        assert_ok(kymo_thread_start("save", save_aside, NULL, &thread));
+        pthread_join(thread, NULL);
     }
     assert_int_equal(setrlimit(RLIMIT_NOFILE, &limit), 0);
     assert_holds("app app app app ");
