@@ -12,6 +12,8 @@
  *   --plain-returns     no return compression
  *   --sync BYTES        between sync points (16384)
  *   --chunk BYTES       of a buffer, before perf collects it (131072)
+ *   --snapshot BYTES    perf then takes the last BYTES, however many of them it has already
+ *   --kernel            the kernel is traced too, with packets that fit no code
  *   --interrupt N       an interrupt before every Nth instruction
  *   --overflow AT:N     N instructions are lost, from number AT; it may be repeated
  *   --skip N, --stop N  the trace has the instructions from number N, or before it
@@ -46,7 +48,7 @@ struct buffer {
     struct packets packets;
     struct thread *thread; /* that is running, or NULL */
     struct origin last;
-    uint64_t offset;
+    size_t collected;
 };
 
 struct range {
@@ -78,12 +80,15 @@ static struct origin origin_of(struct buffer *buffer)
 static void collect(void)
 {
     for (struct buffer *buffer = buffers; buffer < buffers + MAX_BUFFERS && !is_raw; buffer++) {
-        struct kymo_buffer *bytes = &buffer->packets.bytes;
-        if (bytes->size)
-            perf_data_trace(&data, origin_of(buffer), (uint32_t)(buffer - buffers), buffer->offset,
-                            bytes);
-        buffer->offset += bytes->size;
-        bytes->size = 0;
+        struct kymo_buffer part = buffer->packets.bytes;
+        if (part.size == buffer->collected)
+            continue;
+        size_t offset = options.ring_size ? part.size - KYMO_MIN(part.size, options.ring_size)
+                                          : buffer->collected;
+        buffer->collected = part.size;
+        part.data += offset;
+        part.size -= offset;
+        perf_data_trace(&data, origin_of(buffer), (uint32_t)(buffer - buffers), offset, &part);
     }
     if (!is_raw)
         perf_data_end_round(&data);
@@ -185,7 +190,7 @@ static void run(struct thread *thread, const struct path_step *step)
     tell(kinds[step->kind], thread, step, is_lost);
     if (step->kind == PATH_SYSCALL)
         now += KERNEL_TICKS;
-    if (packets->bytes.size >= chunk_size)
+    if (packets->bytes.size - buffer->collected >= chunk_size)
         collect();
 }
 
@@ -263,6 +268,8 @@ static void take_option(int letter)
     case 'P': packet_options.plain_returns = true; break;
     case 's': packet_options.sync_period = value; break;
     case 'C': chunk_size = value; break;
+    case 'S': options.ring_size = value; break;
+    case 'K': packet_options.traces_kernel = true; break;
     case 'i': interrupt_period = value; break;
     case 'k': skip = value; break;
     case 'e': stop = value; break;
@@ -282,22 +289,12 @@ static void take_option(int letter)
 int main(int argc, char **argv)
 {
     static const struct option known[] = {
-        { "cpus", 1, 0, 'c' },
-        { "cpu-wide", 0, 0, 'w' },
-        { "untimed-records", 0, 0, 'u' },
-        { "pipe", 0, 0, 'p' },
-        { "raw", 0, 0, 'r' },
-        { "timing", 1, 0, 't' },
-        { "plain-returns", 0, 0, 'P' },
-        { "sync", 1, 0, 's' },
-        { "chunk", 1, 0, 'C' },
-        { "interrupt", 1, 0, 'i' },
-        { "overflow", 1, 0, 'o' },
-        { "skip", 1, 0, 'k' },
-        { "stop", 1, 0, 'e' },
-        { "repeat", 1, 0, 'R' },
-        { "truth", 1, 0, 'T' },
-        { 0 },
+        { "cpus", 1, 0, 'c' },          { "cpu-wide", 0, 0, 'w' }, { "untimed-records", 0, 0, 'u' },
+        { "pipe", 0, 0, 'p' },          { "raw", 0, 0, 'r' },      { "timing", 1, 0, 't' },
+        { "plain-returns", 0, 0, 'P' }, { "sync", 1, 0, 's' },     { "chunk", 1, 0, 'C' },
+        { "interrupt", 1, 0, 'i' },     { "overflow", 1, 0, 'o' }, { "skip", 1, 0, 'k' },
+        { "stop", 1, 0, 'e' },          { "repeat", 1, 0, 'R' },   { "truth", 1, 0, 'T' },
+        { "snapshot", 1, 0, 'S' },      { "kernel", 0, 0, 'K' },   { 0 },
     };
     for (int letter; (letter = getopt_long(argc, argv, "", known, NULL)) != -1;)
         take_option(letter);

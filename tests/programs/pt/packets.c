@@ -4,6 +4,7 @@
 
 #define TICKS_PER_MTC ((uint64_t)TICKS_PER_CRYSTAL << MTC_PERIOD)
 #define SHORT_TNT_BITS 6
+#define KERNEL_IP 0xffffffff81000000
 
 void packets_init(struct packets *packets, const struct packet_options *options)
 {
@@ -92,9 +93,9 @@ static void put_sync(struct packets *packets, uint64_t ip)
     packets->since_sync = packets->last_ip = packets->return_count = 0;
     packets->has_synced = true;
     put(packets, (struct pt_packet){ .type = ppt_psb });
-    if (packets->is_in_user) {
+    if (packets->is_in_user || packets->is_in_kernel) {
         put_mode(packets);
-        put_ip(packets, ppt_fup, ip);
+        put_ip(packets, ppt_fup, packets->is_in_user ? ip : KERNEL_IP);
     }
     put_time(packets);
     put(packets, (struct pt_packet){ .type = ppt_psbend });
@@ -119,8 +120,24 @@ static void end_overflow(struct packets *packets, uint64_t ip)
     packets->last_ip = packets->return_count = 0;
     packets->cycles_at = packets->now;
     put(packets, (struct pt_packet){ .type = ppt_ovf });
-    if (packets->is_in_user)
-        put_ip(packets, ppt_fup, ip);
+    if (packets->is_in_user || packets->is_in_kernel)
+        put_ip(packets, ppt_fup, packets->is_in_user ? ip : KERNEL_IP);
+}
+
+static void enter_kernel(struct packets *packets, enum pt_packet_type type)
+{
+    packets->is_in_user = false;
+    packets->is_in_kernel = packets->options->traces_kernel;
+    if (!packets->is_in_kernel) {
+        put_ip(packets, ppt_tip_pgd, 0);
+        return;
+    }
+    put_ip(packets, type, KERNEL_IP);
+    for (unsigned i = 0; i < 9; i++) {
+        put_bit(packets, i % 3);
+        if (i == 4)
+            put_ip(packets, ppt_tip, KERNEL_IP + 0x123456);
+    }
 }
 
 void packets_turn_on(struct packets *packets, uint64_t now)
@@ -135,6 +152,8 @@ void packets_turn_on(struct packets *packets, uint64_t now)
     else
         put_sync(packets, 0);
     put_mode(packets);
+    if (packets->options->traces_kernel)
+        enter_kernel(packets, ppt_tip_pge);
 }
 
 void packets_turn_off(struct packets *packets, uint64_t now)
@@ -142,7 +161,11 @@ void packets_turn_off(struct packets *packets, uint64_t now)
     if (packets->is_on)
         pass_time(packets, now);
     end_overflow(packets, 0);
-    packets->is_on = false;
+    if (packets->is_in_kernel) {
+        put_ip(packets, ppt_fup, KERNEL_IP);
+        put_ip(packets, ppt_tip_pgd, 0);
+    }
+    packets->is_on = packets->is_in_kernel = false;
 }
 
 void packets_join(struct packets *packets, uint64_t ip, uint64_t now)
@@ -172,8 +195,9 @@ void packets_run(struct packets *packets, const struct path_step *instruction, u
     if (packets->since_sync >= packets->options->sync_period)
         put_sync(packets, instruction->from);
     if (!packets->is_in_user)
-        put_ip(packets, ppt_tip_pge, instruction->from);
-    packets->is_in_user = instruction->kind != PATH_SYSCALL;
+        put_ip(packets, packets->is_in_kernel ? ppt_tip : ppt_tip_pge, instruction->from);
+    packets->is_in_user = true;
+    packets->is_in_kernel = false;
 
     enum path_kind kind = instruction->kind;
     uint64_t next = instruction->from + instruction->size;
@@ -188,7 +212,7 @@ void packets_run(struct packets *packets, const struct path_step *instruction, u
     else if (kind == PATH_RETURN)
         put_return(packets, instruction->to);
     else if (kind == PATH_SYSCALL)
-        put_ip(packets, ppt_tip_pgd, 0);
+        enter_kernel(packets, ppt_tip);
 }
 
 void packets_interrupt(struct packets *packets, uint64_t ip, uint64_t now)
@@ -198,8 +222,7 @@ void packets_interrupt(struct packets *packets, uint64_t ip, uint64_t now)
     pass_time(packets, now);
     end_overflow(packets, ip);
     put_ip(packets, ppt_fup, ip);
-    put_ip(packets, ppt_tip_pgd, 0);
-    packets->is_in_user = false;
+    enter_kernel(packets, ppt_tip);
 }
 
 void packets_lose(struct packets *packets, const struct path_step *instruction, uint64_t now)
@@ -207,5 +230,6 @@ void packets_lose(struct packets *packets, const struct path_step *instruction, 
     flush_bits(packets);
     packets->has_overflowed = true;
     packets->is_in_user = instruction->kind != PATH_SYSCALL;
+    packets->is_in_kernel = !packets->is_in_user && packets->options->traces_kernel;
     packets->now = now;
 }

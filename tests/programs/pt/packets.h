@@ -1,5 +1,5 @@
 /*
- * One buffer of Intel PT, filled as a processor that traces user code alone would fill it.
+ * One buffer of Intel PT, filled as a processor would fill it. The kernel's code is made up.
  *
  * Times are in ticks of the TSC, and never go back. Failures end the program.
  */
@@ -31,10 +31,11 @@ struct packet_options {
     enum timing timing;
     uint64_t sync_period; /* in bytes */
     bool plain_returns;
+    bool traces_kernel;
 };
 
 struct packets {
-    struct kymo_buffer bytes; /* whole packets, which the caller may take away */
+    struct kymo_buffer bytes; /* whole packets */
     bool is_in_user;
 
     /* Private. */
@@ -42,7 +43,7 @@ struct packets {
     struct pt_encoder *encoder;
     uint8_t scratch[32];
     uint64_t since_sync, last_ip, now, cycles_at;
-    bool is_on, has_synced, has_overflowed;
+    bool is_on, is_in_kernel, has_synced, has_overflowed;
     struct pt_packet_tnt bits;
     uint64_t first_bit_at;
     uint64_t returns[RETURN_STACK_SIZE];

@@ -105,7 +105,7 @@ static void add_attr(struct kymo_buffer *out, const struct perf_data_options *op
                        (options->cpus ? PERF_SAMPLE_CPU : 0),
         .read_format = PERF_FORMAT_ID,
         .inherit = options->cpus > 0,
-        .exclude_kernel = 1,
+        .exclude_kernel = id != PT_ID || !options->packets->traces_kernel,
         .exclude_hv = 1,
         .sample_id_all = 1,
     };
@@ -197,7 +197,8 @@ void perf_data_start(struct perf_data *data, FILE *file, const struct perf_data_
     struct kymo_buffer info = { 0 };
     ADD(&info, uint32_t, INTEL_PT, 0);
     ADD(&info, uint64_t, PT_PMU, SHIFT, (1ULL << SHIFT) / TICKS_PER_NS, TIME_ZERO_NS, true);
-    ADD(&info, uint64_t, CONFIG_TSC, CONFIG_NORETCOMP, switches, false, options->cpus > 0);
+    ADD(&info, uint64_t, CONFIG_TSC, CONFIG_NORETCOMP, switches, options->ring_size > 0,
+        options->cpus > 0);
     ADD(&info, uint64_t, CONFIG_MTC, 15ULL * CONFIG_MTC_PERIOD, TICKS_PER_CRYSTAL, 1);
     ADD(&info, uint64_t, CONFIG_CYC, BUS_RATIO, 0);
     put_record(data, RECORD_AUXTRACE_INFO, 0, &info);
@@ -292,8 +293,10 @@ void perf_data_trace(struct perf_data *data, struct origin origin, uint32_t buff
                      const struct kymo_buffer *bytes)
 {
     struct kymo_buffer out = { .failed = bytes->failed };
-    ADD(&out, uint64_t, offset, bytes->size, 0);
-    put_kernel_record(data, PERF_RECORD_AUX, 0, &out, origin);
+    if (!data->options.ring_size) {
+        ADD(&out, uint64_t, offset, bytes->size, 0);
+        put_kernel_record(data, PERF_RECORD_AUX, 0, &out, origin);
+    }
 
     /* The size counts perf's padding, and the next offset does not. */
     ADD(&out, uint64_t, padded(bytes->size), offset, origin.ticks);

@@ -16,6 +16,7 @@ struct perf_data_options {
     bool is_pipe;
     bool is_cpu_wide; /* of the context switches, as root records them */
     bool untimed_records;
+    uint64_t ring_size; /* of which each buffer is a snapshot; 0 if they follow one another */
     const struct packet_options *packets;
 };
 

@@ -11,6 +11,7 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <time.h>
+#include <ucontext.h>
 
 #include "base/macros.h"
 
@@ -283,6 +284,38 @@ FUNCTION void generated(void)
     STAY();
 }
 
+static ucontext_t outer, inner;
+
+FUNCTION void yield(void)
+{
+    swapcontext(&inner, &outer);
+    STAY();
+}
+
+FUNCTION void coroutine(void)
+{
+    for (;;)
+        descend(2, yield);
+}
+
+FUNCTION void coroutines(void)
+{
+    static char stack[65536];
+    getcontext(&inner);
+    inner.uc_stack = (stack_t){ .ss_sp = stack, .ss_size = sizeof(stack) };
+    makecontext(&inner, coroutine, 0);
+    for (int i = 0; i < 10; i++) {
+        swapcontext(&outer, &inner);
+        middle(1);
+    }
+}
+
+FUNCTION void on_tick(KYMO_UNUSED int number)
+{
+    leaf();
+    STAY();
+}
+
 int main(int argc, char **argv)
 {
     static const struct {
@@ -293,6 +326,7 @@ int main(int argc, char **argv)
         { "jumps", jumps },           { "signals", signals },   { "nested_jumps", nested_jumps },
         { "libraries", libraries },   { "plugins", plugins },   { "threads", threads },
         { "exceptions", exceptions }, { "children", children }, { "generated", generated },
+        { "coroutines", coroutines },
     };
     void (*chosen[16])(void) = { 0 };
     for (int i = 1; i < argc && i < (int)KYMO_COUNT(chosen); i++)
@@ -301,6 +335,7 @@ int main(int argc, char **argv)
                 chosen[i - 1] = scenes[j].run;
     /* The first exception binds the unwinder's symbols, which would be most of the path. */
     exceptions();
+    sigaction(SIGPROF, &(struct sigaction){ .sa_handler = on_tick, .sa_flags = SA_NODEFER }, NULL);
 
     __asm__ volatile("int3");
     for (size_t i = 0; chosen[i]; i++)

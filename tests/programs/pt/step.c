@@ -1,14 +1,16 @@
 /*
- * pt-step [--marked] PATH PROGRAM [ARGUMENT...]
+ * pt-step [--marked] [--signal N] PATH PROGRAM [ARGUMENT...]
  *
  * Single-steps an x86-64 program and its threads and children, and writes the path that they took.
  * With --marked, that runs from the first int3 to the second, where the program is killed.
+ * With --signal, the program gets SIGPROF after every Nth step, and must not block it.
  *
  * The depth of each step comes from the real stack pointer, which no decoder has: a frame lasts
  * until a branch finds its return address popped. One thread runs at a time, so a path repeats.
  */
 #include <elfutils/libdwelf.h>
 #include <err.h>
+#include <getopt.h>
 #include <inttypes.h>
 #include <linux/futex.h>
 #include <sched.h>
@@ -43,6 +45,7 @@ struct thread {
 static struct thread threads[MAX_THREADS];
 static size_t thread_count;
 static FILE *out;
+static uint64_t signal_period, steps;
 
 static void trace(enum __ptrace_request request, pid_t tid, uintptr_t data)
 {
@@ -267,6 +270,8 @@ static bool step_once(struct thread *thread)
         put_program(thread);
     else if (call == SYS_mmap || call == SYS_munmap || call == SYS_mprotect)
         put_new_mappings(thread);
+    if (signal_period && ++steps % signal_period == 0 && step.kind != PATH_SIGNAL)
+        thread->signal = SIGPROF;
     return call != SYS_sched_yield;
 }
 
@@ -300,14 +305,24 @@ static void launch(char **command, bool is_marked)
 
 int main(int argc, char **argv)
 {
-    bool is_marked = argc > 1 && strcmp(argv[1], "--marked") == 0;
-    if (argc < 3 + is_marked)
-        errx(2, "usage: pt-step [--marked] PATH PROGRAM [ARGUMENT...]");
-    out = fopen(argv[1 + is_marked], "we");
+    static const struct option known[] = { { "marked", 0, 0, 'm' },
+                                           { "signal", 1, 0, 's' },
+                                           { 0 } };
+    bool is_marked = false;
+    int letter;
+    while ((letter = getopt_long(argc, argv, "+", known, NULL)) == 'm' || letter == 's') {
+        if (letter == 'm')
+            is_marked = true;
+        else
+            signal_period = strtoull(optarg, NULL, 0);
+    }
+    if (letter != -1 || argc - optind < 2)
+        errx(2, "usage: pt-step [--marked] [--signal N] PATH PROGRAM [ARGUMENT...]");
+    out = fopen(argv[optind], "we");
     if (!out)
         err(1, "cannot create the path");
     elf_version(EV_CURRENT);
-    launch(argv + 2 + is_marked, is_marked);
+    launch(argv + optind + 1, is_marked);
     for (bool any = true; any;) {
         any = false;
         for (struct thread *thread = threads; thread < threads + thread_count; thread++) {
