@@ -32,7 +32,7 @@ func descend(depth int) int {
 
 func main() {
     done := make(chan int)
-    for i := 0; i < 20000; i++ {
+    for i := 0; i < 80000; i++ {
         go func() { done <- descend(40) }()
         <-done
     }
