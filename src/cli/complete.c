@@ -181,7 +181,7 @@ static void complete_command(const struct kymo_command *command, char *const *wo
             offer_options(&tables, word);
     } else if (command->runs_command) {
         printf("command %zu\n", at + 1);
-    } else if (strstr(command->usage, "TRACE")) {
+    } else if (strstr(command->usage, "TRACE") || strstr(command->usage, "PERF_DATA")) {
         begin("files", word, word);
     } else {
         offer_options(&tables, word);
