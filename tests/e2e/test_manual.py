@@ -21,6 +21,7 @@ NOT_RUN = {
     r"(sudo )?(scripts|bench|tests)/": "the project's own scripts, which must at least exist",
     r"sudo (apt|tar|ln|cmake|ldconfig)\b": "test_package.py runs them, on a copy of the machine",
     r"sudo systemctl ": "needs systemd as init; test_watch_machine.py runs the unit",
+    r"perf record -e intel_pt": "needs a CPU with Intel PT",
     r"ssh ": "needs a second machine",
 }
 NEEDS_THE_MACHINE = re.compile(r"kymo (serve|snap|status|watch (?!.*(-- |-p ))|.* (-a|--cgroup)\b)")

@@ -38,6 +38,7 @@ static const uint8_t body[FUNCTION_SIZE] = {
     0x74, 0x02,             /* 11: jz 15 */
     0x0f, 0x05,             /* 13: syscall */
     0xc3,                   /* 15: ret */
+    0xeb, 0xfe,             /* 16: jmp 16 */
 };
 
 struct machine {
@@ -169,7 +170,7 @@ static void run_function(struct machine *machine, uint64_t start, unsigned depth
     }
 }
 
-static struct machine *record(uint64_t seed, uint64_t budget)
+static struct machine *power_on(uint64_t seed)
 {
     struct machine *machine = calloc(1, sizeof(*machine));
     assert_non_null(machine);
@@ -178,6 +179,18 @@ static struct machine *record(uint64_t seed, uint64_t budget)
     struct pt_config config = { sizeof(config), machine->bytes,
                                 .end = machine->bytes + sizeof(machine->bytes) };
     machine->encoder = pt_alloc_encoder(&config);
+    return machine;
+}
+
+static void power_off(struct machine *machine)
+{
+    pt_enc_get_offset(machine->encoder, &machine->size);
+    pt_free_encoder(machine->encoder);
+}
+
+static struct machine *record(uint64_t seed, uint64_t budget)
+{
+    struct machine *machine = power_on(seed);
     put_sync_point(machine, BASE);
     enter(machine, BASE);
     machine->calls = machine->returns = 0;
@@ -187,8 +200,7 @@ static struct machine *record(uint64_t seed, uint64_t budget)
     note(machine, "[kernel]");
     note(machine, NULL);
     note(machine, NULL);
-    pt_enc_get_offset(machine->encoder, &machine->size);
-    pt_free_encoder(machine->encoder);
+    power_off(machine);
     return machine;
 }
 
@@ -225,25 +237,45 @@ static void assert_true_slices(struct machine *machine, struct kymo_pt_recording
     free(pieces.all.items);
 }
 
+/* Frees the machine. */
+static void check(struct machine *machine, uint64_t piece_size)
+{
+    struct kymo_image_cache *cache;
+    struct kymo_catalog *catalog;
+    assert_ok(kymo_image_cache_create(NULL, &cache));
+    assert_ok(kymo_catalog_create_offline(&catalog));
+    struct kymo_pt_recording recording = { .tasks.catalog = catalog };
+    assert_ok(kymo_pt_raw_read(raw_options(), kymo_cursor_over(machine->bytes, machine->size),
+                               cache, &recording));
+    assert_true_slices(machine, &recording, piece_size);
+    kymo_pt_recording_deinit(&recording);
+    kymo_catalog_destroy(catalog);
+    kymo_image_cache_destroy(cache);
+    kymo_buffer_deinit(&machine->truth);
+    free(machine);
+}
+
 TEST(test_pieces_of_any_size_stitch_to_the_truth)
 {
     static const uint64_t piece_sizes[] = { 1, 300, 1 << 20 };
-    struct kymo_image_cache *cache;
-    assert_ok(kymo_image_cache_create(NULL, &cache));
-    for (uint64_t seed = 1; seed <= 30; seed++) {
-        struct machine *machine = record(seed, 3000);
-        struct kymo_catalog *catalog;
-        assert_ok(kymo_catalog_create_offline(&catalog));
-        struct kymo_pt_recording recording = { .tasks.catalog = catalog };
-        assert_ok(kymo_pt_raw_read(raw_options(), kymo_cursor_over(machine->bytes, machine->size),
-                                   cache, &recording));
-        assert_true_slices(machine, &recording, piece_sizes[seed % KYMO_COUNT(piece_sizes)]);
-        kymo_pt_recording_deinit(&recording);
-        kymo_catalog_destroy(catalog);
-        kymo_buffer_deinit(&machine->truth);
-        free(machine);
-    }
-    kymo_image_cache_destroy(cache);
+    for (uint64_t seed = 1; seed <= 30; seed++)
+        check(record(seed, 3000), piece_sizes[seed % KYMO_COUNT(piece_sizes)]);
+}
+
+TEST(test_a_loop_that_takes_no_packet_is_a_gap)
+{
+    struct machine *machine = power_on(1);
+    put_sync_point(machine, BASE + 16);
+    for (int i = 0; i < 1000; i++)
+        put_ip(machine, ppt_tip, BASE + 16);
+    power_off(machine);
+    enter(machine, BASE + 16);
+    machine->calls = 0;
+    machine->instructions = 131072;
+    note(machine, NULL);
+    note(machine, "[gap: bad trace]");
+    note(machine, NULL);
+    check(machine, 1 << 20);
 }
 
 static int trace_fd;
@@ -308,6 +340,7 @@ int main(void)
     (void)snprintf(code_path, sizeof(code_path), "/proc/self/fd/%d@%#" PRIx64, code_fd, BASE);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_pieces_of_any_size_stitch_to_the_truth),
+        cmocka_unit_test(test_a_loop_that_takes_no_packet_is_a_gap),
         cmocka_unit_test(test_threads_do_not_change_the_trace_even_of_damaged_packets),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -3,12 +3,15 @@
 #include "import/pt/packets.h"
 #include "import/pt/trail.h"
 
-/* Code that runs this many blocks with no packet, such as `jmp .`, would never end. */
-#define BLOCKS_WITHOUT_PACKET_MAX (1U << 20)
+/* Code that takes this many branches with no packet, such as `jmp .`, would never end. */
+#define BRANCHES_WITHOUT_PACKET_MAX 65536
 #define DIRECT_CALL_SIZE 5
 
-/* Not an error of libipt's: the next piece takes over. */
-#define AT_SEAM (-1000)
+/* Reasons to stop, besides libipt's errors. */
+enum {
+    AT_SEAM = -1000, /* the next piece takes over */
+    ENDLESS,
+};
 
 /* The instruction that ended the last block, whose target is known only from what follows. */
 struct branch {
@@ -215,7 +218,7 @@ static int next_event(struct decoding *decoding)
 static int follow_blocks(struct decoding *decoding)
 {
     uint64_t last_offset = 0;
-    for (uint32_t count = 1;; count++) {
+    for (uint32_t branches = 0;;) {
         struct pt_block block;
         int status = pt_blk_next(decoding->decoder, &block, sizeof(block));
         if (KYMO_UNLIKELY(!block.ninsn)) {
@@ -233,9 +236,11 @@ static int follow_blocks(struct decoding *decoding)
             read_time(decoding);
         if (KYMO_UNLIKELY(status < 0 || status & (pts_event_pending | pts_eos)))
             return status;
-        if (KYMO_UNLIKELY(count % BLOCKS_WITHOUT_PACKET_MAX == 0)) {
+        branches += class != ptic_other;
+        if (KYMO_UNLIKELY(branches == BRANCHES_WITHOUT_PACKET_MAX)) {
             if (offset_of(decoding) == last_offset)
-                return -pte_bad_query;
+                return ENDLESS;
+            branches = 0;
             last_offset = offset_of(decoding);
         }
     }
@@ -317,7 +322,8 @@ static void follow_piece(struct decoding *decoding)
         /* A return to before an earlier gap has an address that only the hardware knew. */
         bool is_missing = status == -pte_nomap || status == -pte_retstack_empty;
         kymo_pt_trail_pause(trail, is_missing ? KYMO_PT_MISSING_CODE : KYMO_PT_BAD_TRACE, 0);
-        if (!find_way_back(decoding))
+        /* Each later packet could lead into the same loop, at the same cost. */
+        if (status == ENDLESS || !find_way_back(decoding))
             return;
         status = follow(decoding, kymo_pt_scan_restart(&decoding->scan), decoding->scan.ip);
     }
