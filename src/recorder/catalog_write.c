@@ -98,23 +98,38 @@ static bool is_wanted(const struct task *task, uint64_t from_ns, uint64_t versio
            (group->live_tasks || group->children || group->end_ns >= from_ns);
 }
 
+static int by_start(const void *left, const void *right)
+{
+    const struct task *a = *(struct task *const *)left, *b = *(struct task *const *)right;
+    return a->start_ns != b->start_ns ? KYMO_COMPARE(a->start_ns, b->start_ns)
+                                      : KYMO_COMPARE(a->entry.track_uuid, b->entry.track_uuid);
+}
+
+/* The map's order differs between runs, and an import must give the same bytes each time. */
 static void put_changes(struct kymo_catalog *catalog, uint64_t from_ns, uint64_t version,
                         struct kymo_writer *writer)
 {
-    KYMO_MAP_FOREACH(slot, &catalog->tasks)
-        for (struct task *task = slot->pointer; task; task = task->older) {
-            if (!task_is_main(task) || !is_wanted(task, from_ns, version))
-                continue;
-            put_process_track(task->group, writer);
-            if (task->group->command || *task->name) {
-                put_tree(task->group, writer);
-                task->group->written = true;
-            }
-        }
+    KYMO_ARRAY(struct task *) wanted = { 0 };
     KYMO_MAP_FOREACH(slot, &catalog->tasks)
         for (struct task *task = slot->pointer; task; task = task->older)
-            if (is_wanted(task, from_ns, version))
-                put_thread_track(task, writer);
+            if (is_wanted(task, from_ns, version) && !KYMO_ARRAY_PUSH(&wanted, task))
+                kymo_writer_out_of_memory(writer);
+    if (wanted.count)
+        qsort(wanted.items, wanted.count, sizeof(struct task *), by_start);
+
+    for (size_t i = 0; i < wanted.count; i++) {
+        const struct task *task = wanted.items[i];
+        if (!task_is_main(task))
+            continue;
+        put_process_track(task->group, writer);
+        if (task->group->command || *task->name) {
+            put_tree(task->group, writer);
+            task->group->written = true;
+        }
+    }
+    for (size_t i = 0; i < wanted.count; i++)
+        put_thread_track(wanted.items[i], writer);
+    free(wanted.items);
 }
 
 void kymo_catalog_write_changes(struct kymo_catalog *catalog, uint64_t from_ns,

@@ -27,9 +27,9 @@ struct decoding {
     struct kymo_pt_scan scan; /* follows behind the decoder, to take over after errors */
     size_t seam;              /* the offset of the next piece */
     struct branch branch;
-    const void *identity;           /* of the running function */
-    uint64_t near_start, near_size; /* addresses that are known to be in it */
-    bool has_aborted;               /* a transaction, so that the next branch is to its fallback */
+    const struct kymo_pt_function *function; /* that is running */
+    uint64_t near_start, near_size;          /* addresses that are known to be in it */
+    bool has_aborted; /* a transaction, so that the next branch is to its fallback */
 };
 
 static uint64_t offset_of(const struct decoding *decoding)
@@ -64,16 +64,20 @@ static void move(struct decoding *decoding, enum kymo_pt_move_kind kind, uint64_
                  const struct kymo_pt_place *place)
 {
     kymo_pt_trail_move(&decoding->trail, kind, address, place);
-    decoding->identity = place->function->identity;
+    decoding->function = place->function;
 }
 
 static void jump(struct decoding *decoding, uint64_t target, const struct kymo_pt_place *place)
 {
     const struct branch *branch = &decoding->branch;
+    /* With no symbols, a switch statement's jump into its function's cold part looks like a leap.
+     */
+    bool is_unclear = place->function->role == KYMO_PT_UNNAMED ||
+                      (place->function->role == KYMO_PT_STRIPPED &&
+                       place->function->file == decoding->function->file);
     if (kymo_pt_is_kernel(target) && !kymo_pt_is_kernel(branch->address))
         move(decoding, KYMO_PT_CALL, branch->address, place);
-    else if (place->is_entry || branch->class == ptic_cond_jump ||
-             place->function->role == KYMO_PT_UNNAMED ||
+    else if (place->is_entry || branch->class == ptic_cond_jump || is_unclear ||
              kymo_pt_view_is_direct(decoding->view, branch->section, branch->address))
         move(decoding, KYMO_PT_JUMP, target, place);
     else
@@ -100,7 +104,7 @@ KYMO_ALWAYS_INLINE int arrive(struct decoding *decoding, uint64_t target)
         move(decoding, KYMO_PT_CALL, branch->address, place);
     else if (branch->class == ptic_return)
         move(decoding, KYMO_PT_RETURN, target, place);
-    else if (place->function->identity != decoding->identity)
+    else if (place->function->identity != decoding->function->identity)
         jump(decoding, target, place);
     return 0;
 }
@@ -148,7 +152,7 @@ static int divert(struct decoding *decoding, uint64_t from, uint64_t to)
         return -pte_nomap;
     if (!decoding->has_aborted)
         move(decoding, KYMO_PT_CALL, from, place);
-    else if (place->function->identity != decoding->identity)
+    else if (place->function->identity != decoding->function->identity)
         move(decoding, KYMO_PT_LEAP, to, place);
     decoding->has_aborted = false;
     return 0;
@@ -346,6 +350,7 @@ struct kymo_pt_path *kymo_pt_decode(const struct kymo_pt_recording *recording,
     struct decoding decoding = {
         .trail = { .recording = recording, .piece = piece, .is_timed = is_timed },
         .view = view,
+        .branch.class = ptic_other,
         .seam = KYMO_PT_RESTART_SIZE + piece->size,
     };
     size_t size = decoding.seam + piece->seam_size;

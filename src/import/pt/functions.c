@@ -17,6 +17,7 @@ void kymo_pt_files_deinit(struct kymo_pt_files *files)
         kymo_map_deinit(&file->functions);
         kymo_map_deinit(&file->place_numbers);
         free(file->places.items);
+        free(file->bounds.functions.items);
         kymo_close_fd(&file->fd);
         kymo_binary_unref(file->binary);
         free(file);
@@ -74,7 +75,7 @@ static enum kymo_pt_role role_of(const char *name)
 }
 
 static struct known *find_function(struct kymo_pt_file *file, struct kymo_buffer *name,
-                                   bool is_named)
+                                   enum kymo_pt_role role)
 {
     const char *text = kymo_buffer_text(name);
     if (name->failed)
@@ -90,35 +91,63 @@ static struct known *find_function(struct kymo_pt_file *file, struct kymo_buffer
     }
     known->function = (struct kymo_pt_function){
         .name = memcpy(known->name, text, name->size + 1),
-        .identity = is_named ? (void *)known : file,
-        .role = is_named ? role_of(text) : KYMO_PT_UNNAMED,
+        .identity = role == KYMO_PT_UNNAMED ? (void *)file : known,
+        .file = file,
+        .role = role,
     };
     return known;
+}
+
+/* What is known of the code at an address. */
+struct facts {
+    struct kymo_buffer name;
+    enum kymo_pt_role role;
+    bool is_entry;
+    struct kymo_range range; /* where all but `is_entry` and an UNNAMED name are the same */
+};
+
+static bool read_symbol(struct kymo_pt_file *file, uint64_t address, struct facts *facts)
+{
+    uint64_t start;
+    if (!kymo_binary_symbol(file->binary, address, &facts->name, &start))
+        return false;
+    /* Compilers move a function's rare paths to "NAME.cold" or "NAME.cold.1". */
+    const char *name = kymo_buffer_text(&facts->name), *cold = strstr(name, ".cold");
+    bool is_cold = cold && (!cold[5] || cold[5] == '.');
+    if (is_cold)
+        facts->name.size = (size_t)(cold - name);
+    facts->role = role_of(kymo_buffer_text(&facts->name));
+    facts->is_entry = !is_cold && start == address;
+    return true;
+}
+
+static void read_bounds(struct kymo_pt_file *file, uint64_t address, struct facts *facts)
+{
+    if (!file->has_bounds && !(file->has_bounds = kymo_bounds_read(file->fd, &file->bounds)))
+        facts->name.failed = true;
+    struct kymo_range range;
+    bool is_known = kymo_bounds_find(&file->bounds, address, &range);
+    kymo_buffer_printf(&facts->name, "%s+0x%" PRIx64, basename(file->binary->path),
+                       is_known ? range.start : address);
+    facts->role = is_known ? KYMO_PT_STRIPPED : KYMO_PT_UNNAMED;
+    facts->is_entry = is_known && range.start == address;
+    facts->range.start = KYMO_MAX(facts->range.start, range.start);
+    facts->range.end = KYMO_MIN(facts->range.end, range.end);
 }
 
 /* Returns the number of the place, or 0 when out of memory. */
 static size_t add_place(struct kymo_pt_file *file, uint64_t address)
 {
-    KYMO_AUTO_BUFFER struct kymo_buffer name = { 0 };
-    uint64_t start = 0;
-    bool is_named = kymo_binary_symbol(file->binary, address, &name, &start);
-    bool is_entry = is_named && start == address;
-    /* Compilers move a function's rare paths to "NAME.cold" or "NAME.cold.1". */
-    const uint8_t *cold = is_named ? memmem(name.data, name.size, ".cold", 5) : NULL;
-    if (cold && (cold + 5 == name.data + name.size || cold[5] == '.')) {
-        name.size = (size_t)(cold - name.data);
-        is_entry = false;
-    }
-    if (!is_named)
-        kymo_buffer_printf(&name, "%s+0x%" PRIx64, basename(file->binary->path), address);
-
-    struct known *known = find_function(file, &name, is_named);
+    struct facts facts = { .range = kymo_binary_symbol_range(file->binary, address) };
+    if (!read_symbol(file, address, &facts))
+        read_bounds(file, address, &facts);
+    struct known *known = find_function(file, &facts.name, facts.role);
+    kymo_buffer_deinit(&facts.name);
     if (!known)
         return 0;
-    struct kymo_range range = kymo_binary_symbol_range(file->binary, address);
-    struct kymo_pt_place place = { &known->function, is_entry,
-                                   (uint16_t)KYMO_MIN(address - range.start, UINT16_MAX),
-                                   (uint16_t)KYMO_MIN(range.end - address, UINT16_MAX) };
+    struct kymo_pt_place place = { &known->function, facts.is_entry,
+                                   (uint16_t)KYMO_MIN(address - facts.range.start, UINT16_MAX),
+                                   (uint16_t)KYMO_MIN(facts.range.end - address, UINT16_MAX) };
     bool is_kept = KYMO_ARRAY_PUSH(&file->places, place) &&
                    kymo_map_put_number(&file->place_numbers, address, file->places.count);
     return is_kept ? file->places.count : 0;

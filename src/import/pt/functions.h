@@ -11,12 +11,13 @@
 
 #include "base/array.h"
 #include "base/map.h"
-#include "image/binary.h"
+#include "image/bounds.h"
 
 /* What a function's name tells of how it moves the stack. */
 enum kymo_pt_role {
     KYMO_PT_ORDINARY,
-    KYMO_PT_UNNAMED,
+    KYMO_PT_STRIPPED, /* it has bounds, but no symbol to tell which parts belong together */
+    KYMO_PT_UNNAMED,  /* it has neither */
     KYMO_PT_SETJMP,
     KYMO_PT_THROWS,         /* ends in a jump to a landing pad */
     KYMO_PT_GOES_ON,        /* likewise, once its caller has cleaned up */
@@ -26,17 +27,18 @@ enum kymo_pt_role {
 struct kymo_pt_function {
     const char *name;
     /*
-     * Equal for two places in one function. Code with no symbols has a name for each address, and
+     * Equal for two places in one function. Code with no bounds has a name for each address, and
      * one identity for the whole file.
      */
     const void *identity;
+    const struct kymo_pt_file *file;
     enum kymo_pt_role role;
     uint32_t number; /* the spool's: 0 until a slice has this name */
 };
 
 struct kymo_pt_place {
     struct kymo_pt_function *function; /* NULL if the code is not at hand */
-    bool is_entry;                     /* the first instruction of a named function */
+    bool is_entry;                     /* the function's first instruction */
     uint16_t before, after;            /* at least so many bytes around it have that identity */
 };
 
@@ -47,7 +49,8 @@ struct kymo_pt_file {
     /* Private. */
     pthread_mutex_t lock; /* before the image cache's */
     int fd;
-    bool was_opened;
+    bool was_opened, has_bounds;
+    struct kymo_bounds bounds;
     KYMO_ARRAY(struct kymo_pt_place) places;
     struct kymo_map place_numbers; /* by address: 1 + the index */
     struct kymo_map functions;     /* by the hash of a name */
