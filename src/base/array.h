@@ -21,9 +21,15 @@
     (KYMO_ARRAY_RESERVE(array, 1) && \
      ((array)->items[(array)->count] = (__VA_ARGS__), ++(array)->count))
 
+/* For an array that is filled again and again: gives back half of what only a burst needed. */
+#define KYMO_ARRAY_TRIM(array)                                           \
+    kymo_array_trim(&(array)->items, &(array)->capacity, (array)->count, \
+                    sizeof(__typeof__(*(array)->items)))
+
 /* `item` points at each item in turn. */
 #define KYMO_ARRAY_FOREACH(item, array)                        \
     for (__typeof__(*(array)->items) *(item) = (array)->items; \
          (item) && (item) < (array)->items + (array)->count; (item)++)
 
 bool kymo_array_grow(void *items_pointer, size_t *capacity, size_t needed, size_t item_size);
+void kymo_array_trim(void *items_pointer, size_t *capacity, size_t count, size_t item_size);

@@ -3,7 +3,7 @@
 #include "base/units.h"
 
 #define WORD sizeof(uint64_t)
-#define KEPT_CAPACITY (2 * KYMO_MIB)
+#define KEPT_CAPACITY (128 * KYMO_KIB)
 
 void kymo_perf_queue_deinit(struct kymo_perf_queue *queue)
 {

@@ -293,6 +293,8 @@ void kymo_connector_take(struct kymo_connector *connector, uint64_t until_ns,
         else
             connector->events.items[kept++] = *event;
     }
+    KYMO_ARRAY_TRIM(&connector->events);
+    KYMO_ARRAY_TRIM(events);
     connector->events.count = kept;
     events->lost = connector->events.lost;
     connector->events.lost = 0;

@@ -125,7 +125,7 @@ void kymo_wait_feed_drain(struct kymo_wait_feed *feed, struct kymo_drain *drain)
 const struct kymo_buffer *kymo_wait_feed_take(struct kymo_wait_feed *feed, bool up_to_now)
 {
     struct kymo_buffer spare = feed->taken;
-    if (spare.capacity > KEPT_CAPACITY || spare.failed) {
+    if (spare.capacity > KEPT_CAPACITY || spare.size < spare.capacity / 8 || spare.failed) {
         kymo_buffer_deinit(&spare);
         spare = (struct kymo_buffer){ 0 };
     }
