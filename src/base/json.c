@@ -53,6 +53,7 @@ const char *kymo_json_print(struct json_object *object, int flags)
     /* json-c leaves out what it has no memory for, and says nothing. */
     errno = 0;
     const char *text = object ? json_object_to_json_string_ext(object, flags) : NULL;
+    kymo_shortage_note(errno);
     return errno == ENOMEM ? NULL : text;
 }
 

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/hash.h"
+#include "base/shortage.h"
 #include "base/units.h"
 #include "recorder/foreign.h"
 
@@ -48,7 +49,7 @@ uid_t kymo_control_peer(int fd)
 
 bool kymo_control_send(int fd, struct json_object *message)
 {
-    const char *text = json_object_to_json_string_ext(message, JSON_C_TO_STRING_PLAIN);
+    const char *text = kymo_json_print(message, JSON_C_TO_STRING_PLAIN);
     return text && send(fd, text, strlen(text), MSG_NOSIGNAL) >= 0;
 }
 
@@ -60,5 +61,9 @@ struct json_object *kymo_control_receive(int fd)
     if (size <= 0)
         return NULL;
     text[size] = '\0';
-    return json_tokener_parse(text);
+    errno = 0;
+    struct json_object *message = json_tokener_parse(text);
+    if (!message)
+        kymo_shortage_note(errno);
+    return message;
 }
