@@ -27,7 +27,7 @@ def functions(path):
 @functools.cache
 def own_names():
     files = [*BIN.glob("libpt-*.so"), program("pt-scenes"), program("pt-bare")]
-    return {name for file in files for _, _, name in functions(str(file))}
+    return {name for file in files for _, _, name in functions(str(file))} - {"_start"}
 
 
 @functools.cache
