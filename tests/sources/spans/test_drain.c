@@ -53,15 +53,31 @@ static size_t drain_without_memory(struct kymo_producer *producer, struct kymo_s
     return words;
 }
 
-static void test_chunks_wait_while_the_recorder_has_no_memory(KYMO_UNUSED void **state)
+static void set_up(struct kymo_producer *producer, struct kymo_span_drain *drain)
 {
     uint8_t *memory =
         mmap(NULL, KYMO_SHM_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    struct kymo_producer producer = { .recording = RECORDING, .control = (void *)memory };
-    assert_true(kymo_pages_init(&producer.pages, memory + KYMO_PAGES_OFFSET,
+    *producer = (struct kymo_producer){ .recording = RECORDING,
+                                        .is_ours_from_birth = true,
+                                        .control = (void *)memory };
+    assert_true(kymo_pages_init(&producer->pages, memory + KYMO_PAGES_OFFSET,
                                 KYMO_SHM_SIZE - KYMO_PAGES_OFFSET, KYMO_SHM_PAGE_SIZE));
-    struct kymo_span_drain drain = { .tick_source = KYMO_TICKS_BOOTTIME };
-    kymo_timeline_add(&drain.timeline, (struct kymo_clock_pair){ 1, 1, 0 });
+    *drain = (struct kymo_span_drain){ .tick_source = KYMO_TICKS_BOOTTIME };
+    kymo_timeline_add(&drain->timeline, (struct kymo_clock_pair){ 1, 1, 0 });
+}
+
+static void tear_down(struct kymo_producer *producer, struct kymo_span_drain *drain)
+{
+    kymo_map_deinit(&producer->writers);
+    free(drain->pieces.items);
+    munmap(producer->control, KYMO_SHM_SIZE);
+}
+
+static void test_chunks_wait_while_the_recorder_has_no_memory(KYMO_UNUSED void **state)
+{
+    struct kymo_producer producer;
+    struct kymo_span_drain drain;
+    set_up(&producer, &drain);
 
     write_chunk(&producer, 0);
     assert_int_equal(drain_words(&producer, &drain), WORDS);
@@ -75,16 +91,33 @@ static void test_chunks_wait_while_the_recorder_has_no_memory(KYMO_UNUSED void *
 #endif
     assert_int_equal(drain_words(&producer, &drain), 2 * WORDS);
     assert_false(producer.is_damaged);
+    tear_down(&producer, &drain);
+}
 
-    kymo_map_deinit(&producer.writers);
-    free(drain.pieces.items);
-    munmap(memory, KYMO_SHM_SIZE);
+static void test_old_records_are_not_taken_for_a_header(KYMO_UNUSED void **state)
+{
+    struct kymo_producer producer;
+    struct kymo_span_drain drain;
+    set_up(&producer, &drain);
+    memset(producer.pages.start + 64, 1, KYMO_SHM_PAGE_SIZE - 64);
+    write_chunk(&producer, 0);
+    assert_int_equal(drain_words(&producer, &drain), WORDS);
+
+    /* Each writer stops just after it has taken its chunk. */
+    struct kymo_chunk chunk;
+    for (int i = 0; i < 14; i++)
+        assert_true(kymo_moved(kymo_chunk_begin_write(&producer.pages, 0, KYMO_LAYOUT_14, &chunk)));
+    assert_int_equal(drain_words(&producer, &drain), 0);
+    assert_int_equal(producer.pages_in_use, 1);
+    assert_false(producer.is_damaged);
+    tear_down(&producer, &drain);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_chunks_wait_while_the_recorder_has_no_memory),
+        cmocka_unit_test(test_old_records_are_not_taken_for_a_header),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
