@@ -1,10 +1,20 @@
-/* A perf.data, made as support/perf_records.h says, through `kymo import` and into a trace. */
+/*
+ * A perf.data, with or without Intel PT, or else bare Intel PT packets, through `kymo import` and
+ * into a trace. It is made as support/perf_records.h says, and further fields are options.
+ */
 #include <stdarg.h>
 #include <sys/mman.h>
 
+#include "base/file.h"
 #include "fuzz/support/perf_records.h"
 #include "fuzz/support/stage.h"
 #include "import/import.h"
+
+enum {
+    IS_BARE = 9,
+    PIECE_SIZE,
+    MIN_DURATION,
+};
 
 static struct fuzz_file in, out;
 static void *mapped;
@@ -12,6 +22,13 @@ static bool is_complete;
 
 FUZZ_REPLACE(mmap);
 FUZZ_REPLACE(munmap);
+FUZZ_REPLACE(kymo_file_temporary);
+
+struct kymo_error *fake_kymo_file_temporary(int *fd)
+{
+    *fd = fuzz_file_create((struct kymo_cursor){ 0 }).fd;
+    return NULL;
+}
 
 /* On the heap, a read just past the end of the file is caught. */
 void *fake_mmap(void *address, size_t size, int access, int flags, int fd, off_t offset)
@@ -63,8 +80,15 @@ void fuzz_one(struct kymo_cursor input)
     out = fuzz_file_create((struct kymo_cursor){ 0 });
     is_complete = false;
     struct kymo_destination destination = { .open = open_output, .close = close_output };
+    struct kymo_wire_message settings = kymo_wire_parse(input);
+    struct kymo_pt_raw raw = { (const char *[]){ "/pt@0x10000" }, 1, "6/85/4", "2000", "3", "4/2" };
     struct kymo_import_options options = {
-        .fd = in.fd, .name = "perf.data", .destination = &destination, .say = say
+        .fd = in.fd,
+        .name = "perf.data",
+        .raw = settings.at[IS_BARE].value ? &raw : NULL,
+        .pt = { 1, settings.at[MIN_DURATION].value, (uint16_t)settings.at[PIECE_SIZE].value },
+        .destination = &destination,
+        .say = say,
     };
     bool is_refused = fuzz_refused(kymo_import_perf(&options));
     CHECK(is_refused != is_complete);

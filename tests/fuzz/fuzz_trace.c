@@ -2,6 +2,8 @@
  * A trace file, through the reader and into one of its users: a report, --why, a comparison or an
  * export. The first packet's sequence number chooses which, and what the query selects.
  */
+#include <fcntl.h>
+
 #include "analysis/compare.h"
 #include "analysis/export/export.h"
 #include "analysis/view/html.h"
@@ -105,6 +107,7 @@ static const struct use {
     void (*present)(const struct kymo_query *query, const struct kymo_summary *summary);
     struct kymo_error *(*export)(struct kymo_export *export);
     void (*check)(const struct fuzz_file *exported);
+    bool needs_name; /* for its file, so that cannot be one in memory */
 } uses[] = {
     { .present = report },
     { .present = render },
@@ -117,7 +120,7 @@ static const struct use {
     { .export = kymo_export_json, .check = check_chrome },
     { .export = kymo_export_perfetto, .check = check_cut },
 #ifdef KYMO_SQLITE
-    { .export = kymo_export_sqlite },
+    { .export = kymo_export_sqlite, .needs_name = true },
 #endif
 };
 
@@ -142,10 +145,16 @@ void fuzz_one(struct kymo_cursor input)
         return;
     }
     FUZZ_AUTO_FILE struct fuzz_file out = fuzz_file_create((struct kymo_cursor){ 0 });
+    char name[32];
+    snprintf(name, sizeof(name), "export-%d.db", getpid());
+    if (use->needs_name)
+        CHECK(!close(out.fd) && open(name, O_RDWR | O_CREAT | O_TRUNC, 0600) == out.fd);
     struct kymo_export export = { &query, out.fd, out.path, .of_waits = choice & 128 };
     if (!fuzz_refused(use->export(&export)) && use->check)
         use->check(&out);
     kymo_summary_deinit(&export.summary);
+    if (use->needs_name)
+        unlink(name);
 }
 
 /* A compressed batch of a few bytes may expand this far before it is refused. */

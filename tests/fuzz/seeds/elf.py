@@ -32,6 +32,8 @@ X86 = "".join([
     described("aligned", ".cfi_escape 0x0f, 5, 0x76, 0x78, 6, 0x23, 8;"
               ".cfi_escape 0x10, 6, 2, 0x76, 0; .cfi_escape 0x16, 3, 5, 0x92, 7, 8, 0x31, 0x1c;"
               "nop; .cfi_register 3, 12; call *%rax; ret"),
+    described("stub", ".cfi_escape 0x0f, 12, 0x77, 8, 0x80, 0, 0x3f, 0x1a, 8, 11, 0x2a, 0x33, 0x24,"
+              " 0x22; nop; nop"),
     described("handler", ".cfi_signal_frame; nop; nop"),
     function("bare", "sub $24, %rsp; call 1f; call *8(%rbx); add $24, %rsp; 1: ret"),
     function("framed", "endbr64; push %rbp; mov %rsp, %rbp; call 1b; jmp other@plt"),

@@ -3,18 +3,20 @@
 import struct
 
 from report_support import MS, START, message
-from seeds import perf_ring
+from seeds import intel_pt, perf_ring
 from seeds.elf import BUILD_ID
 from seeds.perf_ring import (BYTES, CODE, COMPRESSED, COUNTED, KERNEL_TEXT, MMAP, RECORD, SAMPLE,
                              USER, WORD, fields, ids, life, other, record, switches, text,
                              user_stack)
 
-RUNS = 1000
+RUNS = 1500
 MAX_LENGTH = 8192
-FILES = {**perf_ring.FILES, "sys/kernel/notes": BUILD_ID}
+FILES = {**perf_ring.FILES, "sys/kernel/notes": BUILD_ID, "pt": intel_pt.PROGRAM}
 ATTR, TRACING_DATA, LISTED_BUILD, FINISHED_ROUND, EVENT_UPDATE, FEATURE = 64, 66, 67, 68, 78, 80
 IP, TID, TIME, READ, CHAIN, ID, CPU, PERIOD = 1, 2, 4, 16, 32, 64, 128, 256
 RAW, BRANCHES, REGISTERS, STACK, IDENTIFIER = 1 << 10, 1 << 11, 1 << 12, 1 << 13, 1 << 16
+AUX_WRITTEN, ITRACE_START, AUXTRACE_INFO, PT_TYPE = 11, 12, 70, 8
+AUX, IS_BARE, PIECE_SIZE, MIN_DURATION = 8, 9, 10, 11
 COMMON = IP | TID | TIME | CPU | IDENTIFIER
 
 
@@ -82,7 +84,26 @@ def as_file(records):
         *records, *fields(*places), *(part for parts in FEATURES.values() for part in parts))
 
 
+def with_pt(is_per_cpu, is_snapshot, has_times):
+    settings = [1, PT_TYPE, 1, 1, START, has_times, 1 << 10, 1 << 11, 2, is_snapshot, is_per_cpu,
+                1 << 9, 15 << 14, 2, 1, 2, 20, 0]
+    first, second = intel_pt.run(4 * MS * 2), intel_pt.interrupted(9 * MS * 2)
+    length = sum(len(packets) for _, packets in first)
+    records = [record(AUXTRACE_INFO, *settings), record(FEATURE, 9, counted(b"GenuineIntel,6,85,4")),
+               *life(b"/pt", more=[1]), other(ITRACE_START, 3 * MS, 100, ids(100, 100), more=[1]),
+               *switches(more=[1]), other(AUX_WRITTEN, 9 * MS, 100, 0, length, 1, more=[1]),
+               (AUX, fields(0, 0, ids(0, 100), 0, *first)),
+               (AUX, fields(length, 0, ids(0, 100), 0, *first * is_snapshot, *second)),
+               (AUX, fields(0, 0, ids(1, 101), 1, *intel_pt.run(21 * MS * 2)))]
+    return as_pipe(records, [attr(COMMON, kind=PT_TYPE, config=0xe603)]) + message((PIECE_SIZE, 32))
+
+
 def seeds():
+    for options in (1, 0, 1), (0, 0, 1), (1, 1, 1), (0, 0, 0):
+        yield with_pt(*options)
+    for ticks in 0, MS:
+        yield message((IS_BARE, 1), (PIECE_SIZE, 16), (MIN_DURATION, 1), *intel_pt.run(ticks),
+                      *intel_pt.interrupted(2 * ticks))
     yield as_file(RECORDS)
     yield as_pipe(RECORDS)
     yield as_pipe([listed_build(b"/app"), (COMPRESSED, RECORDS)])

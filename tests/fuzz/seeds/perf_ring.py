@@ -51,11 +51,11 @@ def other(kind, time, pid, *values, misc=0, cpu=0, more=()):
     return record(kind, *values, ids(pid, pid), START + time, cpu, *more, misc=misc)
 
 
-def life(**options):
+def life(path=b"/app", **options):
     identity = struct.pack("<I20s", len(BUILD_ID), BUILD_ID)
     return [
         other(COMM, 1 * MS, 100, ids(100, 100), text(b"run"), misc=1 << 13, **options),
-        other(MMAP2, 2 * MS, 100, ids(100, 100), LOAD, 0x1000, 0, identity, 5, text(b"/app"),
+        other(MMAP2, 2 * MS, 100, ids(100, 100), LOAD, 0x1000, 0, identity, 5, text(path),
               misc=1 << 14 | 2, **options),
         other(MMAP2, 2 * MS, 100, ids(100, 100), 1 << 40, 0x2000, 0, 0, 0, 0, 5, text(b"[vdso]"),
               **options),

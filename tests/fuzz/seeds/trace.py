@@ -9,7 +9,8 @@ from report_support import (DEAD, INSTANT, MS, RUNNABLE, START, UNINTERRUPTIBLE,
 RUNS = 1500
 MAX_LENGTH = 8192
 WORDS = ["<img", "memory", "oom", "span", "stall", "cgroup", "loss", "kymo.process", "kymo.wait",
-         "kymo.reclaim", "[kernel.kallsyms]", " [k]", "callstack", "waker_callstack", "mem.rss"]
+         "kymo.reclaim", "[kernel.kallsyms]", " [k]", "callstack", "waker_callstack", "mem.rss",
+         "try_to_free_pages", "kswapd"]
 
 
 def two_threads():
@@ -33,6 +34,12 @@ def scheduling():
     made.sample(8 * MS, 102, "main", HOSTILE)
     made.wake(20 * MS, 1, 100)
     made.switch(30 * MS, 0, 100, DEAD)
+    made.note(1, "cgroup", 102, path="/a")
+    made.note(1, "cgroup", 100, path="/a")
+    throttled = made.track("cgroup.cpu.throttled_ns", made.track("/a"), counter=True)
+    made.count(MS, throttled, 0)
+    made.count(50 * MS, throttled, 9 * MS)
+    made.span(made.track("reclaim", 100), "direct reclaim", 35 * MS, 36 * MS, "kymo.reclaim")
     made.switch(40 * MS, 0, 102, RUNNABLE)
     made.switch(50 * MS, 1, 100)
     made.span(made.track("life", 100), "run", 1, 96 * MS, "kymo.process", exit_code=1)
@@ -51,7 +58,9 @@ def memory():
     for step in range(1, 4):
         made.memory(step * MS, 100, 9000 * step)
         made.add(step * MS, (7, [(1, [(1, 1), (2, 9000)]), (1, [(1, 3), (2, 900 // step)])]))
-        made.count(step * MS, made.track(HOSTILE, 100, counter=True), step)
+        for name, parent in [(HOSTILE, 100), ("cpu.time_ns", 101), ("cpu.runnable_ns", 101),
+                             ("last hour: RSS of run", 0)]:
+            made.count(step * MS, made.track(name, parent, counter=True), step * MS)
     for time, field in enumerate([46, 47, 99, 103, 607, 608], 4):
         made.kernel(time * MS, 0, field, [])
     made.kernel(10 * MS, 0, 313, [(1, 1), (2, 4096), (3, 1), (4, 7)])

@@ -12,7 +12,10 @@ enum field {
     COMPRESSED,
     TYPE,
     MISC,
+    AUX,
 };
+
+#define AUX_FIELDS_SIZE 32
 
 static void append_record(struct kymo_buffer *out, uint64_t type, uint64_t misc, const void *body,
                           size_t size)
@@ -28,7 +31,7 @@ void fuzz_perf_append(struct kymo_buffer *out, struct kymo_cursor message)
 {
     KYMO_WIRE_FOREACH(field, &message) {
         KYMO_AUTO_BUFFER struct kymo_buffer inner = { 0 };
-        if (field.number >= COUNTED && field.number <= COMPRESSED)
+        if ((field.number >= COUNTED && field.number <= COMPRESSED) || field.number == AUX)
             fuzz_perf_append(&inner, field.bytes);
         if (field.number == WORD) {
             kymo_buffer_append(out, &field.value, sizeof(field.value));
@@ -42,6 +45,12 @@ void fuzz_perf_append(struct kymo_buffer *out, struct kymo_cursor message)
             kymo_buffer_append(&inner, &(uint64_t){ 0 }, -inner.size % sizeof(uint64_t));
             append_record(out, record.at[TYPE].value, record.at[MISC].value, inner.data,
                           inner.size);
+        } else if (field.number == AUX && inner.size >= AUX_FIELDS_SIZE) {
+            struct perf_event_header header = { KYMO_PERF_RECORD_AUXTRACE, 0,
+                                                AUX_FIELDS_SIZE + 2 * sizeof(uint64_t) };
+            kymo_buffer_append(out, &header, sizeof(header));
+            kymo_buffer_append(out, &(uint64_t){ inner.size - AUX_FIELDS_SIZE }, sizeof(uint64_t));
+            kymo_buffer_append(out, inner.data, inner.size);
         } else if (field.number == COMPRESSED) {
             size_t room = ZSTD_compressBound(inner.size);
             KYMO_AUTO_FREE uint8_t *packed = malloc(room);

@@ -7,6 +7,7 @@
  *     3  the bytes of a nested message, after their count in a word
  *     4  a record, whose nested message has its type in field 6 and its `misc` in field 7
  *     5  a nested message, as one of perf's compressed records
+ *     8  a nested message, as a buffer of hardware trace: four words of its record, then packets
  */
 #pragma once
 
