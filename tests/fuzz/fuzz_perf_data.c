@@ -22,6 +22,7 @@ static bool is_complete;
 
 FUZZ_REPLACE(mmap);
 FUZZ_REPLACE(munmap);
+FUZZ_REPLACE(madvise);
 FUZZ_REPLACE(kymo_file_temporary);
 
 struct kymo_error *fake_kymo_file_temporary(int *fd)
@@ -37,6 +38,12 @@ void *fake_mmap(void *address, size_t size, int access, int flags, int fd, off_t
         return real_mmap(address, size, access, flags, fd, offset);
     CHECK((mapped = malloc(size)) && pread(fd, mapped, size, offset) == (ssize_t)size);
     return mapped;
+}
+
+/* Pages of a file can be dropped and read again, but not those of the heap. */
+int fake_madvise(KYMO_UNUSED void *address, KYMO_UNUSED size_t size, KYMO_UNUSED int advice)
+{
+    return 0;
 }
 
 int fake_munmap(void *address, size_t size)

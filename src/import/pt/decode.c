@@ -3,8 +3,13 @@
 #include "import/pt/packets.h"
 #include "import/pt/trail.h"
 
-/* Code that takes this many branches with no packet, such as `jmp .`, would never end. */
-#define BRANCHES_WITHOUT_PACKET_MAX 65536
+/*
+ * Code such as `jmp .` or `call .` needs no packet, and would never end. Real code takes a few
+ * branches for each bit of its packets.
+ */
+#define BRANCHES_PER_BYTE_MAX 256
+#define BRANCHES_ALLOWANCE 4096
+#define BRANCHES_BETWEEN_CHECKS 256
 #define DIRECT_CALL_SIZE 5
 
 /* Reasons to stop, besides libipt's errors. */
@@ -26,6 +31,7 @@ struct decoding {
     struct pt_block_decoder *decoder;
     struct kymo_pt_scan scan; /* follows behind the decoder, to take over after errors */
     size_t seam;              /* the offset of the next piece */
+    uint64_t branches;
     struct branch branch;
     const struct kymo_pt_function *function; /* that is running */
     uint64_t near_start, near_size;          /* addresses that are known to be in it */
@@ -221,8 +227,7 @@ static int next_event(struct decoding *decoding)
 /* Follows blocks up to the next event or error. This is where the time goes. */
 static int follow_blocks(struct decoding *decoding)
 {
-    uint64_t last_offset = 0;
-    for (uint32_t branches = 0;;) {
+    for (;;) {
         struct pt_block block;
         int status = pt_blk_next(decoding->decoder, &block, sizeof(block));
         if (KYMO_UNLIKELY(!block.ninsn)) {
@@ -240,13 +245,10 @@ static int follow_blocks(struct decoding *decoding)
             read_time(decoding);
         if (KYMO_UNLIKELY(status < 0 || status & (pts_event_pending | pts_eos)))
             return status;
-        branches += class != ptic_other;
-        if (KYMO_UNLIKELY(branches == BRANCHES_WITHOUT_PACKET_MAX)) {
-            if (offset_of(decoding) == last_offset)
-                return ENDLESS;
-            branches = 0;
-            last_offset = offset_of(decoding);
-        }
+        if (class != ptic_other &&
+            KYMO_UNLIKELY(++decoding->branches % BRANCHES_BETWEEN_CHECKS == 0) &&
+            decoding->branches > BRANCHES_ALLOWANCE + BRANCHES_PER_BYTE_MAX * offset_of(decoding))
+            return ENDLESS;
     }
 }
 
@@ -263,6 +265,7 @@ static int finish_last_branch(struct decoding *decoding)
 /* Decodes from the sync point at `offset`, which has `address`, until something is wrong. */
 static int follow(struct decoding *decoding, size_t offset, uint64_t address)
 {
+    errno = 0;
     int status = pt_blk_sync_set(decoding->decoder, offset);
     if (status >= 0 && !(status & pts_ip_suppressed) && resume(decoding, address) < 0)
         return -pte_nomap;
@@ -272,7 +275,8 @@ static int follow(struct decoding *decoding, size_t offset, uint64_t address)
         else
             status = status & pts_eos ? finish_last_branch(decoding) : follow_blocks(decoding);
     }
-    return status;
+    /* libipt says the same when more events wait than any CPU writes, which is damage. */
+    return status == -pte_nomem && errno != ENOMEM ? -pte_bad_context : status;
 }
 
 /* Scans to the end of the sync point that the scan is in, and returns its address. */

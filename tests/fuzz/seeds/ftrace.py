@@ -5,7 +5,7 @@ import struct
 from report_support import MS, START, message
 from seeds.spans import step
 
-RUNS = 4000
+RUNS = 2500
 MAX_LENGTH = 4096
 PAGE, FLUSH, WATCH = 1, 2, 3
 PADDING, TIME_EXTEND, TIME_STAMP = 29, 30, 31

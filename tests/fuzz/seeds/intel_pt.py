@@ -39,3 +39,9 @@ def interrupted(ticks):
         *sync(ticks, LEAF), taken("00"), ip(FUP, LEAF), ip(TIP, TAIL), taken("1"), OVERFLOW,
         ip(FUP, MAIN), taken("1"), b"\x99\x21", ip(FUP, LEAF + 7), ip(TIP, 0x900000), taken("1"),
         *sync(ticks and ticks + 900, MAIN), taken("11"), ip(FUP, MAIN + 5), DISABLED]]
+
+
+def endless():
+    """Enters the two functions that run on with no packet, again and again."""
+    return [(2, packet) for address in [TAIL + 2, TAIL + 4] * 2
+            for packet in [*sync(0, address), taken("1")]]

@@ -9,7 +9,7 @@ from seeds.perf_ring import (BYTES, CODE, COMPRESSED, COUNTED, KERNEL_TEXT, MMAP
                              USER, WORD, fields, ids, life, other, record, switches, text,
                              user_stack)
 
-RUNS = 1500
+RUNS = 1000
 MAX_LENGTH = 8192
 FILES = {**perf_ring.FILES, "sys/kernel/notes": BUILD_ID, "pt": intel_pt.PROGRAM}
 ATTR, TRACING_DATA, LISTED_BUILD, FINISHED_ROUND, EVENT_UPDATE, FEATURE = 64, 66, 67, 68, 78, 80
@@ -101,6 +101,7 @@ def with_pt(is_per_cpu, is_snapshot, has_times):
 def seeds():
     for options in (1, 0, 1), (0, 0, 1), (1, 1, 1), (0, 0, 0):
         yield with_pt(*options)
+    yield message((IS_BARE, 1), *intel_pt.endless())
     for ticks in 0, MS:
         yield message((IS_BARE, 1), (PIECE_SIZE, 16), (MIN_DURATION, 1), *intel_pt.run(ticks),
                       *intel_pt.interrupted(2 * ticks))

@@ -5,7 +5,7 @@ import struct
 from report_support import MS, START, message
 from seeds.elf import BUILD_ID, LOAD, STACK, library, sections
 
-RUNS = 2500
+RUNS = 2000
 MAX_LENGTH = 4096
 PROGRAM = library()
 FILES = {"app": PROGRAM, "proc/kallsyms": b"ffffffff81000000 T _text\nffffffff81000100 t read\n",

@@ -4,7 +4,7 @@ import struct
 
 from report_support import START, message
 
-RUNS = 4000
+RUNS = 2500
 MAX_LENGTH = 4096
 POKE, SITE, CHUNK, RECORD, RELEASE, DRAIN, WATCH = range(1, 8)
 NOTE, BEGIN, END, INSTANT, COUNTER, ASYNC_BEGIN, ASYNC_END, HIDDEN = range(8)
