@@ -22,7 +22,7 @@ COMMON = IP | TID | TIME | CPU | IDENTIFIER
 
 def attr(sample_type, read_format=0, kind=1, config=0):
     flags = 1 << 10 | 1 << 18 | 1 << 26  # freq, sample_id_all, context_switch
-    return [96 << 32 | kind, config, 1000, sample_type, read_format, flags, 0, 0, 0, 0, 0xff01ff, 48]
+    return [96 << 32 | kind, config, 1000, sample_type, read_format, flags, *[0] * 4, 0xff01ff, 48]
 
 
 def counted(words):
@@ -89,7 +89,8 @@ def with_pt(is_per_cpu, is_snapshot, has_times):
                 1 << 9, 15 << 14, 2, 1, 2, 20, 0]
     first, second = intel_pt.run(4 * MS * 2), intel_pt.interrupted(9 * MS * 2)
     length = sum(len(packets) for _, packets in first)
-    records = [record(AUXTRACE_INFO, *settings), record(FEATURE, 9, counted(b"GenuineIntel,6,85,4")),
+    records = [record(AUXTRACE_INFO, *settings),
+               record(FEATURE, 9, counted(b"GenuineIntel,6,85,4")),
                *life(b"/pt", more=[1]), other(ITRACE_START, 3 * MS, 100, ids(100, 100), more=[1]),
                *switches(more=[1]), other(AUX_WRITTEN, 9 * MS, 100, 0, length, 1, more=[1]),
                (AUX, fields(0, 0, ids(0, 100), 0, *first)),
