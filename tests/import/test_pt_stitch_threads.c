@@ -271,7 +271,7 @@ TEST(test_a_loop_that_takes_no_packet_is_a_gap)
     power_off(machine);
     enter(machine, BASE + 16);
     machine->calls = 0;
-    machine->instructions = 131072;
+    machine->instructions = 27648; /* the first check past what the 91 bytes read so far allow */
     note(machine, NULL);
     note(machine, "[gap: bad trace]");
     note(machine, NULL);
