@@ -1,0 +1,2 @@
+add_executable(limits-reach reach.c)
+kymo_make_plain(limits-reach kymo::kymo Threads::Threads)
