@@ -411,9 +411,9 @@ def test_producer_in_a_nested_pid_namespace():
     need_root()
     trace = record("--sources", "spans,sched,procs", "--", "unshare", "--pid", "--fork",
                    sys.executable, mock.__file__, 2)
-    rows = trace.rows("select tid, pid, (select count(*) from sched where sched.utid = thread.utid) "
-                      "as runs from slice join thread_track on track_id = thread_track.id "
-                      "join thread using (utid) join process using (upid) where slice.name = 'work'")
+    rows = trace.rows("select tid, pid, (select count(*) from sched where utid = thread.utid) as "
+                      "runs from slice join thread_track on track_id = thread_track.id join "
+                      "thread using (utid) join process using (upid) where slice.name = 'work'")
     assert len({row.tid for row in rows}) == len(rows) == 3
     assert len({row.pid for row in rows}) == 1 and rows[0].pid > 3
     assert all(row.runs for row in rows)

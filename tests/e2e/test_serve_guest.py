@@ -89,7 +89,10 @@ def ran(guest):
         "graph": """settings >before
             kymo serve & await linux.ftrace
             record filtered filtered workload
-            second() { mkdir /run/k{1..5}; kymo record -c graph.txt -o second -- true 2>second.err; }
+            second() {
+                mkdir /run/k{1..5}
+                kymo record -c graph.txt -o second -- true 2>second.err
+            }
             record graph graph second
             settings >after
             perfetto --txt -c graph.txt -o killed --background-wait
@@ -173,6 +176,6 @@ def test_wall_clock_times_across_a_step(guest, ran):
     trace = Trace(guest.folder / "stepped")
     trace.assert_healthy()
     for name in "before", "after":
-        earliest_ns, latest_ns = map(int, (guest.folder / name).with_suffix(".ns").read_text().split())
+        earliest_ns, latest_ns = map(int, (guest.folder / f"{name}.ns").read_text().split())
         assert earliest_ns - 10**7 < trace.value(
             "select ts from slice where name = ?", name) < latest_ns + 10**7

@@ -6,6 +6,7 @@
 static uint64_t awake_ns = KYMO_SECOND, asleep_ns;
 
 /* Takes the place of libc's. */
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): libc's are reserved */
 int clock_gettime(clockid_t clock, struct timespec *now)
 {
     bool stops = clock == CLOCK_MONOTONIC || clock == CLOCK_MONOTONIC_RAW;

@@ -12,7 +12,7 @@ struct kymo_event_request {
 struct kymo_events_options {
     const struct kymo_event_request *requests;
     size_t request_count;
-    bool has_sched;                         /* another source records every switch and waking */
+    bool has_sched; /* another source records every switch and waking */
 };
 
 /* Leaves `*out` NULL if nothing asks for it, or only a default rule that ftrace cannot serve. */

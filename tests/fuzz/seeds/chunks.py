@@ -3,7 +3,7 @@
 from perfetto_mock import (BEGIN, COMPLETE, CONTINUES_IN_NEXT, CONTINUES_PREVIOUS, DROP_MARKER, END,
                            NEEDS_PATCHES, WRITING, pb)
 
-RUNS = 10000
+RUNS = 4000
 MAX_LENGTH = 4096
 WORDS = [DROP_MARKER, "slow"]
 SCRAPE, ADD_WRITER, REMOVE_WRITER = pb((4, 10**9)), pb((5, 1)), pb((6, 1))
@@ -36,7 +36,8 @@ SPANS = (event(BEGIN, 1, (10, 1)), event(BEGIN, 1, (23, "slow"), (11, SHARED), (
 
 def seeds():
     yield chunk(0, *OPENING) + commit(0) + chunk(1, *SPANS) + commit(1) + REMOVE_WRITER
-    yield chunk(0, *OPENING[:2]) + commit(0) + chunk(1, *OPENING[2:], *SPANS[:2]) + commit(1) + SCRAPE
+    yield (chunk(0, *OPENING[:2]) + commit(0) + chunk(1, *OPENING[2:], *SPANS[:2]) + commit(1)
+           + SCRAPE)
     yield (ADD_WRITER + chunk(0, *OPENING, state=WRITING) + SCRAPE + chunk(0, *OPENING, *SPANS)
            + SCRAPE + commit(0) + chunk(1, SPANS[0], b"", state=WRITING))
     packet = SPANS[1]

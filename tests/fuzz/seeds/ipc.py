@@ -29,7 +29,8 @@ def offer(peer, name="p"):
     described = (1, pb((1, "a"), (2, 1), (3, 1), (4, 1), (7, 1)))
     return (pb((peer, pb((1, pb((3, pb((1, "ProducerPort"))))))))
             + call(peer, HELLO, (1, 4096), (3, name), (6, peer == PRODUCER), memory=True)
-            + call(peer, COMMANDS) + call(peer, REGISTER, described) + call(peer, UPDATE, described))
+            + call(peer, COMMANDS) + call(peer, REGISTER, described)
+            + call(peer, UPDATE, described))
 
 
 def write():
@@ -50,19 +51,25 @@ def seeds():
               + call(CONSUMER, FREE))
     begin = offer(PRODUCER) + call(CONSUMER, OBSERVE, (1, 2), (1, 4))
     for more in (24, 1), (33, pb((1, bytecode([(1, 1)], [8, (11, 1)])))), (21, pb((1, 100))):
-        yield (begin + call(CONSUMER, ENABLE, config(more)) + write() + call(CONSUMER, FLUSH, (1, 9999))
-               + flushed + call(CONSUMER, READ) + call(CONSUMER, STATS) + ending)
+        yield (begin + call(CONSUMER, ENABLE, config(more)) + write()
+               + call(CONSUMER, FLUSH, (1, 9999)) + flushed + call(CONSUMER, READ)
+               + call(CONSUMER, STATS) + ending)
     ftrace = (2, pb((1, pb((1, "linux.ftrace"), (100, pb((1, "a/b"), (19, 1)))))))
-    yield (call(CONSUMER, ENABLE, config(ftrace, ftrace, (2, pb((1, pb((1, "linux.system_info")))))))
+    system = (2, pb((1, pb((1, "linux.system_info")))))
+    yield (call(CONSUMER, ENABLE, config(ftrace, ftrace, system))
            + ending + call(CONSUMER, ENABLE, config((8, 1), (29, "/a"))))
     for mode in 1, 2, 4:
-        yield begin + call(CONSUMER, ENABLE, config(triggers(mode))) + fire + write() + flushed + ending
+        yield (begin + call(CONSUMER, ENABLE, config(triggers(mode))) + fire + write() + flushed
+               + ending)
     yield (begin + call(CONSUMER, ENABLE, config(triggers(4))) + write()
            + call(OTHER_CONSUMER, CLONE, (4, "n"), (5, "t")) + flushed + call(OTHER_CONSUMER, READ))
     yield (begin + call(CONSUMER, ENABLE, config((12, 1))) + call(CONSUMER, START)
            + call(CONSUMER, DETACH, (1, "k")) + call(OTHER_CONSUMER, ATTACH, (1, "k"))
-           + call(OTHER_CONSUMER, ENABLE, (2, 1)) + call(CONSUMER, QUERY) + call(CONSUMER, CAPABILITIES))
+           + call(OTHER_CONSUMER, ENABLE, (2, 1)) + call(CONSUMER, QUERY)
+           + call(CONSUMER, CAPABILITIES))
     yield (offer(OTHER_PRODUCER, "q") + call(CONSUMER, ENABLE, config())
            + call(CONSUMER, CHANGE, config(producer=(2, "q")))
-           + call(OTHER_PRODUCER, REMOVE_WRITER, (1, 1)) + call(OTHER_PRODUCER, UNREGISTER, (1, "a"))
-           + call(OTHER_PRODUCER, SYNC) + pb((OTHER_PRODUCER, pb((2, b"\2\0\0\0\x10"), (6, 1)))))
+           + call(OTHER_PRODUCER, REMOVE_WRITER, (1, 1))
+           + call(OTHER_PRODUCER, UNREGISTER, (1, "a"))
+           + call(OTHER_PRODUCER, SYNC)
+           + pb((OTHER_PRODUCER, pb((2, b"\2\0\0\0\x10"), (6, 1)))))
