@@ -53,12 +53,23 @@ static void put_bit(struct packets *packets, bool is_taken)
         flush_bits(packets);
 }
 
+static void put_mode(struct packets *packets)
+{
+    put(packets,
+        (struct pt_packet){ ppt_mode, .payload.mode = { pt_mol_exec, .bits.exec.csl = 1 } });
+}
+
 /* An `ip` of 0 is left out. */
 static void put_ip(struct packets *packets, enum pt_packet_type type, uint64_t ip)
 {
     flush_bits(packets);
     if (type != ppt_fup)
         put_cycles(packets, packets->now);
+    /* The two are one event, which no sync point may split. */
+    if (type == ppt_tip_pge && packets->owes_mode) {
+        put_mode(packets);
+        packets->owes_mode = false;
+    }
     uint64_t changed = ip ^ packets->last_ip;
     enum pt_ip_compression form = !ip                                  ? pt_ipc_suppressed
                                   : !packets->last_ip || changed >> 32 ? pt_ipc_sext_48
@@ -67,12 +78,6 @@ static void put_ip(struct packets *packets, enum pt_packet_type type, uint64_t i
     put(packets, (struct pt_packet){ type, .payload.ip = { form, ip } });
     if (ip)
         packets->last_ip = ip;
-}
-
-static void put_mode(struct packets *packets)
-{
-    put(packets,
-        (struct pt_packet){ ppt_mode, .payload.mode = { pt_mol_exec, .bits.exec.csl = 1 } });
 }
 
 static void put_time(struct packets *packets)
@@ -151,7 +156,7 @@ void packets_turn_on(struct packets *packets, uint64_t now)
         put_time(packets);
     else
         put_sync(packets, 0);
-    put_mode(packets);
+    packets->owes_mode = true;
     if (packets->options->traces_kernel)
         enter_kernel(packets, ppt_tip_pge);
 }

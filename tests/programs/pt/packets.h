@@ -43,7 +43,7 @@ struct packets {
     struct pt_encoder *encoder;
     uint8_t scratch[32];
     uint64_t since_sync, last_ip, now, cycles_at;
-    bool is_on, is_in_kernel, has_synced, has_overflowed;
+    bool is_on, is_in_kernel, has_synced, owes_mode, has_overflowed;
     struct pt_packet_tnt bits;
     uint64_t first_bit_at;
     uint64_t returns[RETURN_STACK_SIZE];
