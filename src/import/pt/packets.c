@@ -181,13 +181,17 @@ size_t kymo_pt_scan_add_mode(const struct kymo_pt_scan *scan, size_t offset)
     return offset - MODE_SIZE;
 }
 
+static bool is_exec_mode(const struct pt_packet *packet)
+{
+    return packet->type == ppt_mode && packet->payload.mode.leaf == pt_mol_exec;
+}
+
 /* Whether a packet means the same whatever code is running. */
 static bool stands_alone(const struct pt_packet *packet)
 {
     const unsigned types = 1U << ppt_psb | 1U << ppt_psbend | 1U << ppt_ovf | 1U << ppt_tsc |
                            1U << ppt_tma | 1U << ppt_mtc | 1U << ppt_cyc | 1U << ppt_cbr;
-    return types >> packet->type & 1 ||
-           (packet->type == ppt_mode && packet->payload.mode.leaf == pt_mol_exec);
+    return types >> packet->type & 1 || is_exec_mode(packet);
 }
 
 /*
@@ -196,10 +200,21 @@ static bool stands_alone(const struct pt_packet *packet)
  */
 void kymo_pt_scan_hide_kernel(struct kymo_pt_scan *scan)
 {
+    /* A MODE.Exec that changes nothing goes with its TIP.PGE: libipt 2.1 refuses it alone. */
+    uint8_t *idle_mode = NULL;
+    enum pt_exec_mode mode = pt_get_exec_mode(&scan->mode);
     for (bool in_kernel = false; kymo_pt_scan_next(scan);) {
         bool was_in_kernel = in_kernel;
         in_kernel = scan->has_ip ? kymo_pt_is_kernel(scan->ip) : in_kernel;
         uint8_t *bytes = scan->config.begin + scan->offset - scan->packet.size;
+        if (scan->packet.type == ppt_tip_pge && in_kernel && idle_mode)
+            memset(idle_mode, 0, MODE_SIZE);
+        if (is_exec_mode(&scan->packet))
+            idle_mode = mode == pt_get_exec_mode(&scan->mode) ? bytes : NULL;
+        else if (scan->has_ip || scan->packet.type == ppt_psbend)
+            idle_mode = NULL;
+        mode = pt_get_exec_mode(&scan->mode);
+
         if (scan->packet.type == ppt_tip && in_kernel != was_in_kernel)
             *bytes = (*bytes & ~OPCODE_MASK) | (in_kernel ? OPCODE_TIP_PGD : OPCODE_TIP_PGE);
         else if (scan->packet.type == ppt_tip_pgd && !was_in_kernel)
