@@ -61,6 +61,7 @@ static bool start_piece(struct cutter *cutter, uint64_t position, uint64_t end,
         last->seam_ip = sync->ip;
     }
     kymo_pt_recording_pass(cutter->recording, cutter->pieces->all.count);
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): an array with room has items */
     return KYMO_ARRAY_PUSH(&cutter->pieces->all, piece);
 }
 

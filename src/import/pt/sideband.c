@@ -20,14 +20,19 @@ static void apply_mmap(struct kymo_pt_tasks *tasks, const struct kymo_perf_recor
         kymo_pt_tasks_map(tasks, record->pid, record->time_ns, mapping);
 }
 
+/* A thread whose events are its own has no switch after its exit. */
+static bool is_leaving(const struct kymo_perf_record *record)
+{
+    return record->type == PERF_RECORD_EXIT ||
+           (kymo_perf_record_is_switch(record) && record->misc & PERF_RECORD_MISC_SWITCH_OUT);
+}
+
 static void apply_switch(struct kymo_pt_tasks *tasks, const struct kymo_perf_record *record,
                          struct kymo_pt_task *task)
 {
-    bool is_out =
-        record->type != PERF_RECORD_ITRACE_START && record->misc & PERF_RECORD_MISC_SWITCH_OUT;
-    if (is_out && record->type == PERF_RECORD_SWITCH_CPU_WIDE)
+    if (is_leaving(record) && record->type == PERF_RECORD_SWITCH_CPU_WIDE)
         task = kymo_pt_tasks_see(tasks, record->other.pid, record->other.tid, record->time_ns);
-    else if (is_out)
+    else if (is_leaving(record))
         task = NULL;
     kymo_pt_tasks_switch(tasks, record->cpu, record->time_ns, task);
 }
@@ -44,17 +49,14 @@ void kymo_pt_sideband_apply(struct kymo_pt_sideband *sideband,
     else if (record->type == PERF_RECORD_MMAP || record->type == PERF_RECORD_MMAP2)
         apply_mmap(tasks, record, mappings);
 
-    /* A thread that has exited still leaves its CPU, and must not be taken for a new one. */
-    bool is_leaving =
-        record->type == PERF_RECORD_EXIT || record->type == PERF_RECORD_AUX ||
-        (kymo_perf_record_is_switch(record) && record->misc & PERF_RECORD_MISC_SWITCH_OUT);
-    struct kymo_pt_task *task = NULL;
-    if (!is_leaving || !kymo_pt_tasks_find(tasks, record->tid))
+    /* Records that follow a thread's exit must not make a new thread of it. */
+    struct kymo_pt_task *task = kymo_pt_tasks_find(tasks, record->tid);
+    if (!task || !(is_leaving(record) || record->type == PERF_RECORD_AUX))
         task = kymo_pt_tasks_see(tasks, record->pid, record->tid, record->time_ns);
-
-    if (record->type == PERF_RECORD_EXIT && (task = kymo_pt_tasks_find(tasks, record->tid)))
+    if (task && record->type == PERF_RECORD_EXIT)
         task->exit_ns = record->time_ns;
-    if (kymo_perf_record_is_switch(record) || record->type == PERF_RECORD_ITRACE_START)
+    if (is_leaving(record) || kymo_perf_record_is_switch(record) ||
+        record->type == PERF_RECORD_ITRACE_START)
         apply_switch(tasks, record, task);
     if (record->type == PERF_RECORD_AUX && record->aux.flags & PERF_AUX_FLAG_TRUNCATED) {
         struct kymo_pt_truncation truncation = { record->cpu, record->tid,

@@ -21,6 +21,7 @@ static struct kymo_pt_extent *last_extent(struct kymo_pt_stream *stream)
 static bool append(struct kymo_pt_stream *stream, struct kymo_cursor bytes, uint64_t offset)
 {
     struct kymo_pt_extent extent = { bytes.at, kymo_cursor_left(&bytes), stream->size, offset };
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): an array with room has items */
     if (extent.size && !KYMO_ARRAY_PUSH(&stream->extents, extent))
         return false;
     stream->size += extent.size;

@@ -198,24 +198,24 @@ void kymo_pt_tasks_map(struct kymo_pt_tasks *tasks, pid_t pid, uint64_t time_ns,
         out_of_memory(tasks);
 }
 
-void kymo_pt_tasks_switch(struct kymo_pt_tasks *tasks, uint32_t number, uint64_t time_ns,
+void kymo_pt_tasks_switch(struct kymo_pt_tasks *tasks, uint32_t cpu, uint64_t time_ns,
                           struct kymo_pt_task *task)
 {
-    struct cpu *cpu = kymo_map_get_or_add(&tasks->cpus, number, sizeof(*cpu));
-    if (!cpu) {
+    struct cpu *known = kymo_map_get_or_add(&tasks->cpus, cpu, sizeof(*known));
+    if (!known) {
         out_of_memory(tasks);
         return;
     }
     /* Tracing starts, and notes the time, just before the kernel reports who has come. */
-    if (task && task != latest(&cpu->tasks))
-        change(tasks, &cpu->tasks, cpu->vacated_ns ? cpu->vacated_ns : time_ns, task);
-    cpu->vacated_ns = task ? 0 : time_ns;
+    if (task && task != latest(&known->tasks))
+        change(tasks, &known->tasks, known->vacated_ns ? known->vacated_ns : time_ns, task);
+    known->vacated_ns = task ? 0 : time_ns;
 }
 
-const struct kymo_pt_history *kymo_pt_tasks_on(const struct kymo_pt_tasks *tasks, uint32_t number)
+const struct kymo_pt_history *kymo_pt_tasks_on(const struct kymo_pt_tasks *tasks, uint32_t cpu)
 {
-    const struct cpu *cpu = kymo_map_get(&tasks->cpus, number);
-    return cpu && cpu->tasks.count ? &cpu->tasks : NULL;
+    const struct cpu *known = kymo_map_get(&tasks->cpus, cpu);
+    return known && known->tasks.count ? &known->tasks : NULL;
 }
 
 const struct kymo_pt_layout *kymo_pt_task_layout(const struct kymo_pt_task *task, uint64_t time_ns)
