@@ -105,6 +105,7 @@ struct kymo_error *kymo_pt_convert(struct kymo_pt_recording *recording,
         .gaps = stitcher->slicer.gaps,
         .first_ns = pieces->is_timed ? pieces->all.items[0].start_ns : start_ns,
         .last_ns = stitcher->last_ns,
+        .depth = stitcher->slicer.depth,
         .has_sync_point = pieces->all.count,
         .is_timed = pieces->is_timed,
     };

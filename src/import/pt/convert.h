@@ -21,6 +21,7 @@ struct kymo_pt_options {
 struct kymo_pt_summary {
     uint64_t instructions, calls, gaps;
     uint64_t first_ns, last_ns;
+    size_t depth; /* some slice is at least this deep */
     bool has_sync_point, is_timed;
 };
 

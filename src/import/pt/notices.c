@@ -2,6 +2,8 @@
 
 #include "import/code.h"
 
+#define PERFETTO_DEPTH_MAX 255
+
 void kymo_pt_give_notices(const struct kymo_pt_recording *recording,
                           const struct kymo_pt_summary *summary, bool is_raw,
                           void (*say)(const char *format, ...) KYMO_PRINTF(1, 2))
@@ -25,6 +27,10 @@ void kymo_pt_give_notices(const struct kymo_pt_recording *recording,
         say("calls have gaps in %zu files that are missing or are not the recorded build (%s); "
             "give --symfs a folder that holds them",
             missing.seen.count, kymo_buffer_text(&missing.names));
+    if (summary->depth > PERFETTO_DEPTH_MAX)
+        say("calls nest over %d deep, where Perfetto ends slices too early; `kymo report` and "
+            "`kymo export` have them right",
+            PERFETTO_DEPTH_MAX);
     if (is_raw && summary->gaps && !summary->instructions)
         say("no traced address lies in an image; check the address of each --image");
 }
