@@ -107,9 +107,22 @@ static void warn_of_skipped_sections(const Kymo__Tc__Source *source, struct kymo
     }
 }
 
+/* protobuf-c keeps some malformed unknown fields, and packs them into what nothing can read. */
+static bool packs_well(const Kymo__Tc__TraceConfig *config)
+{
+    KYMO_AUTO_BUFFER struct kymo_buffer bytes = { 0 };
+    kymo_message_append(&bytes, 0, &config->base);
+    Kymo__Tc__TraceConfig *copy = kymo__tc__trace_config__unpack(NULL, bytes.size, bytes.data);
+    bool is_read = copy && !bytes.failed;
+    kymo_config_destroy(copy);
+    return is_read;
+}
+
 struct kymo_error *kymo_config_unpack(const void *bytes, size_t size, Kymo__Tc__TraceConfig **out)
 {
     *out = kymo__tc__trace_config__unpack(NULL, size, bytes);
+    if (*out && !packs_well(*out))
+        kymo_config_destroy(KYMO_TAKE_PTR(*out));
     return *out ? NULL : kymo_error_format(KYMO_ERROR_INVALID, "not a TraceConfig in binary");
 }
 
