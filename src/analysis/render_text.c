@@ -36,7 +36,7 @@ static void print_rest(const struct kymo_summary *summary, const bool *shown, bo
         if (shown[i] || !row->activity.cpu_ns || is_bystander(summary, row) != bystanders)
             continue;
         uint64_t ns = kymo_map_get_number(&by_name, row->process->name) + row->activity.cpu_ns;
-        sheet->text.failed |= !kymo_map_put_number(&by_name, row->process->name, ns);
+        sheet->text.failed |= !kymo_map_put_number(&by_name, row->process->name, KYMO_MAX(ns, 1));
         most = ns > most_ns ? row->process->name : most;
         most_ns = KYMO_MAX(most_ns, ns);
         total_ns += row->activity.cpu_ns;

@@ -177,7 +177,7 @@ static void pair_edges(struct memory *memory, uint64_t complete_ns)
         if (edge->time_ns > complete_ns) {
             memory->edges.items[later++] = *edge;
         } else if (!edge->is_end) {
-            if (!kymo_map_put_number(&memory->open, key, edge->time_ns))
+            if (!kymo_map_put_number(&memory->open, key, KYMO_MAX(edge->time_ns, 1)))
                 kymo_source_lose(&memory->source, 1);
         } else if (begin_ns) {
             kymo_map_remove(&memory->open, key);
