@@ -9,7 +9,7 @@ import resource
 import shutil
 from pathlib import Path
 
-from harness import SANITIZERS, program, run, start
+from harness import program, run, start
 from harness.process import closing_new_processes
 
 NEVER = 1 << 30
@@ -29,8 +29,9 @@ class Fault:
         else:
             env = {"LD_PRELOAD": program("faults-inject.so"), "FAULT_LOG": self.log,
                    "FAULT": f"{self.kind}:{self.step}", **env}
-            if SANITIZERS:
-                env["ASAN_OPTIONS"] = os.environ["ASAN_OPTIONS"] + ":verify_asan_link_order=0"
+        # json-c leaks when it runs out of memory, and looking for leaks takes descriptors.
+        env = {**env, "ASAN_OPTIONS": os.environ["ASAN_OPTIONS"]
+               + ":verify_asan_link_order=0:detect_leaks=0"}
         return start(program("kymo"), *arguments, env=env, **options)
 
     def kymo(self, *arguments, **options):

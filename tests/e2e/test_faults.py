@@ -19,7 +19,7 @@ import pytest
 from faults_support import stutter, sweep
 from harness import Trace, kymo, need_root, program, run, start, wait_until
 from perf_support import WORKLOAD, samples
-from perfetto_mock import START, Producer, Thread, pb
+from perfetto_mock import START, Producer, Thread, connect, pb
 from serve_support import Consumer
 from test_import import DWARF, perf_record
 from test_record import count, own_events, puppet
@@ -193,10 +193,11 @@ def held(process):
 
 def trace_with_few_descriptors(daemon, sockets, spare):
     """Callers wait while there is none for them, so more are allowed once all are in use."""
-    allowed = set(range(len(held(daemon)) + spare))
+    assert_rests(daemon)
+    allowed = set(range(sorted(set(range(1000)) - held(daemon))[spare]))
     _, hard = resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE)
     limit = resource.prlimit(daemon.pid, resource.RLIMIT_NOFILE, (len(allowed), hard))
-    with ThreadPoolExecutor() as pool:
+    with connect(next(iter(sockets))), ThreadPoolExecutor() as pool:
         session = pool.submit(trace_through, *sockets)
         wait_until(lambda: session.done() or held(daemon) >= allowed)
         assert_rests(daemon)

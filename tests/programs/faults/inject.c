@@ -107,12 +107,11 @@ static void log_stack(void)
         at += sprintf(at, " %#lx", calls[i]);
 }
 
-static bool is_new_place(void)
+static bool is_new_place(const uintptr_t *calls, int depth)
 {
     static _Atomic uint64_t seen[SLOTS];
-    uintptr_t calls[STACK_DEPTH];
     uint64_t place = 1;
-    for (int i = 0, depth = own_stack(calls); i < depth && i < PLACE_DEPTH; i++)
+    for (int i = 0; i < depth && i < PLACE_DEPTH; i++)
         place = (place + calls[i]) * 0x9e3779b97f4a7c15;
     for (size_t slot = place >> 49;; slot = (slot + 1) % SLOTS) {
         uint64_t found = 0;
@@ -126,7 +125,11 @@ static bool allocation_fails(void)
     if ((fault != MEMORY && fault != FAMINE) || getpid() != victim)
         return false;
     bool fails = count >= chosen && fault == FAMINE;
-    if (count < chosen && is_new_place() && ++count == chosen) {
+    uintptr_t calls[STACK_DEPTH];
+    int depth = count < chosen || fails ? own_stack(calls) : 0;
+    if (!depth) /* a sanitizer is starting a thread */
+        return false;
+    if (count < chosen && is_new_place(calls, depth) && ++count == chosen) {
         log_stack();
         fails = true;
     }
