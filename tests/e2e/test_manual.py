@@ -112,6 +112,8 @@ def files(module_path, env):
     trace = record("--", need_program("make"), cwd=folder, env=env)
     for name in "kymo", "build", "dump", "old", "new":
         shutil.copy(trace.path, folder / f"{name}.pftrace")
+    run(need_program("perf"), "record", "-N", "-e", "cpu-clock", "--", "./server", cwd=folder,
+        env=env)
     return folder
 
 
@@ -228,7 +230,8 @@ def test_console_example(example, env):
 
 # Options of other programs, which the pages name without their program.
 FOREIGN = set("""--attach --background-wait --clone --clone-by-name --detach --is_detached --query
-                 --sample-cpu --switch-events --perf-basic-prof --component --list""".split())
+                 --sample-cpu --switch-events --perf-basic-prof --component --list
+                 --seconds""".split())
 
 
 def test_every_option_exists():
