@@ -10,6 +10,7 @@
 #include "sources/procfs/procs.h"
 #include "sources/sched/ftrace.h"
 #include "sources/spans/spans.h"
+#include "trace/counter_names.h"
 
 #define DEFAULT_FREQUENCY 10 /* traced_perf's */
 
@@ -140,29 +141,7 @@ static struct kymo_error *create_spans(struct builder *builder, const Kymo__Tc__
 
 static struct kymo_error *name_event(const Kymo__Tc__Timebase *timebase, struct kymo_buffer *name)
 {
-    /* In the order of enum Counter. */
-    static const char *const counters[] = {
-        "cpu-clock",
-        "cpu-clock",
-        "page-faults",
-        "task-clock",
-        "context-switches",
-        "cpu-migrations",
-        "minor-faults",
-        "major-faults",
-        "alignment-faults",
-        "emulation-faults",
-        "cycles",
-        "instructions",
-        "cache-references",
-        "cache-misses",
-        "branch-instructions",
-        "branch-misses",
-        "bus-cycles",
-        "stalled-cycles-frontend",
-        "stalled-cycles-backend",
-        "ref-cycles",
-    };
+    const char *counter = kymo_counter_name((uint64_t)timebase->counter);
     if (timebase->tracepoint && timebase->tracepoint->name) {
         kymo_buffer_printf(name, "%s", timebase->tracepoint->name);
         char *slash = strchr(kymo_buffer_text(name), '/');
@@ -170,10 +149,10 @@ static struct kymo_error *name_event(const Kymo__Tc__Timebase *timebase, struct 
             *slash = ':';
         return NULL;
     }
-    if (timebase->raw_event || (size_t)timebase->counter >= KYMO_COUNT(counters))
+    if (timebase->raw_event || !counter)
         return kymo_error_format(KYMO_ERROR_UNSUPPORTED,
                                  "kymo cannot sample on a raw_event or SW_DUMMY; name a counter");
-    kymo_buffer_printf(name, "%s", counters[timebase->counter]);
+    kymo_buffer_printf(name, "%s", counter);
     return NULL;
 }
 

@@ -1,30 +1,7 @@
 /* Decodes stack samples, and what they measure. */
 #include "base/clock.h"
+#include "trace/counter_names.h"
 #include "trace/reader/decoder.h"
-
-/* perf's names for the values of Perfetto's PerfEvents.Counter. It samples the clock by default. */
-static const char *const counter_names[] = {
-    "cpu-clock",
-    "cpu-clock",
-    "page-faults",
-    "task-clock",
-    "context-switches",
-    "cpu-migrations",
-    "minor-faults",
-    "major-faults",
-    "alignment-faults",
-    "emulation-faults",
-    "cycles",
-    "instructions",
-    "cache-references",
-    "cache-misses",
-    "branches",
-    "branch-misses",
-    "bus-cycles",
-    "stalled-cycles-frontend",
-    "stalled-cycles-backend",
-    "ref-cycles",
-};
 
 /* How the PMUs of a hybrid CPU's kinds of core begin. */
 static const char *const core_pmus[] = { "cpu_", "armv", "apple_" };
@@ -53,13 +30,13 @@ static kymo_string_id name_timebase(struct kymo_decoder *decoder,
     if (!kymo_cursor_left(&given))
         given = kymo_wire_parse(at[RD_TIMEBASE_TRACEPOINT].bytes).at[RD_TRACEPOINT_NAME].bytes;
     KYMO_AUTO_BUFFER struct kymo_buffer name = { 0 };
-    uint64_t counter = at[PB_TIMEBASE_COUNTER].value;
+    const char *counter = kymo_counter_name(at[PB_TIMEBASE_COUNTER].value);
     if (kymo_cursor_left(&given))
         kymo_buffer_append(&name, given.at, kymo_cursor_left(&given));
-    else if (at[RD_TIMEBASE_RAW_EVENT].number || counter >= KYMO_COUNT(counter_names))
+    else if (at[RD_TIMEBASE_RAW_EVENT].number || !counter)
         kymo_buffer_printf(&name, "unnamed");
     else
-        kymo_buffer_printf(&name, "%s", counter_names[counter]);
+        kymo_buffer_printf(&name, "%s", counter);
     kymo_decoder_check(decoder, !name.failed);
     return without_core(decoder, kymo_buffer_text(&name));
 }
@@ -79,8 +56,8 @@ void kymo_decode_sample_defaults(struct kymo_decoder *decoder, struct kymo_seque
 
     /* A TraceConfig may give one of Perfetto's counters any name. */
     uint64_t counter = timebase.at[PB_TIMEBASE_COUNTER].value;
-    const char *name = counter && counter < KYMO_COUNT(counter_names)
-                           ? counter_names[counter]
+    const char *name = counter && kymo_counter_name(counter)
+                           ? kymo_counter_name(counter)
                            : kymo_trace_text(decoder->trace, out->name);
     out->is_clock = is_event(name, "cpu-clock") || is_event(name, "task-clock");
     out->follows_time = out->is_clock || is_event(name, "cycles") || is_event(name, "cpu-cycles") ||
