@@ -1,6 +1,7 @@
 #include "import/import.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 
 #include "import/code.h"
 #include "import/pt/notices.h"
@@ -128,9 +129,23 @@ static struct kymo_error *flush(struct import *import)
     return kymo_writer_flush(&import->output.writer);
 }
 
+/* Reports join the events of one name, so one that was recorded again gets a number. */
+static void number_repeat(struct kymo_perf_events *events, size_t index)
+{
+    struct kymo_perf_event *event = &events->items[index];
+    size_t length = strlen(event->name), number = 1;
+    for (const struct kymo_perf_event *other = events->items; other < event; other++)
+        number += other->attr.config == event->attr.config &&
+                  strncmp(other->name, event->name, length) == 0 &&
+                  strchr(" ", other->name[length]);
+    if (number > 1)
+        (void)snprintf(event->name + length, sizeof(event->name) - length, " #%zu", number);
+}
+
 /* The samples of event `index` are written by `leader`, which is the same but in a group. */
 static bool start_event(struct import *import, size_t index, size_t leader)
 {
+    number_repeat(&import->file.events, index);
     struct kymo_perf_event described = import->file.events.items[index];
     described.attr = import->file.events.items[leader].attr;
     const char *machine = import->file.system.machine;
@@ -267,6 +282,15 @@ static void add_other(struct import *import, size_t event, struct kymo_perf_reco
         follow_switches(import, &events->items[event].attr, record);
 }
 
+/* How far apart to set samples that have no times. */
+static uint64_t spacing_ns(const struct kymo_perf_event *event)
+{
+    uint64_t period = KYMO_MIN(KYMO_MAX(event->attr.sample_period, 1), KYMO_SECOND);
+    if (!kymo_perf_event_is_clock(event))
+        return KYMO_MICROSECOND;
+    return event->attr.freq ? KYMO_SECOND / period : period;
+}
+
 static struct kymo_error *visit(void *context, size_t event, struct kymo_perf_record *record)
 {
     struct import *import = context;
@@ -276,7 +300,7 @@ static struct kymo_error *visit(void *context, size_t event, struct kymo_perf_re
     }
     bool is_sample = record->type == PERF_RECORD_SAMPLE;
     if (is_sample && !record->time_ns)
-        record->time_ns = import->last_ns + KYMO_MICROSECOND;
+        record->time_ns = import->last_ns + spacing_ns(&import->file.events.items[event]);
     if (!import->first_ns)
         import->first_ns = record->time_ns;
     import->last_ns = KYMO_MAX(import->last_ns, record->time_ns);
@@ -307,7 +331,7 @@ static void give_notices(struct import *import)
         say("the context switches have no CPU numbers, so those in the trace are made up; record "
             "with --sample-cpu");
     if (import->lacks_times)
-        say("the samples have no times, so they are set 1 us apart; record with -T");
+        say("the samples have no times, so they are evenly spaced; record with -T");
 }
 
 static void summarize(struct import *import, uint64_t bytes)

@@ -105,7 +105,11 @@ static struct kymo_error *take_kernel_record(struct replay *replay, uint32_t typ
     if (event != SIZE_MAX &&
         !kymo_perf_record_parse(&replay->file->events.items[event].attr, in.at, size, &record))
         return damaged(replay, "has a bad size in its fields");
-    if (record.time_ns > INT64_MAX)
+    /* A fork or exit always has a time, which would set it far apart from samples that have none.
+     */
+    bool is_untimed = event != SIZE_MAX && !replay->file->has_intel_pt &&
+                      !(replay->file->events.items[event].attr.sample_type & PERF_SAMPLE_TIME);
+    if (is_untimed || record.time_ns > INT64_MAX)
         record.time_ns = 0;
     if (!record.time_ns)
         return replay->visit(replay->context, event, &record);

@@ -86,6 +86,25 @@ def test_every_event_is_kept(events):
         sorted(expected.values()))
 
 
+def test_an_event_that_is_recorded_twice_counts_once():
+    perf_record("-e", "cpu-clock", "-e", "cpu-clock", "--", WORKLOAD, "spin=20")
+    imported()
+    ours = report("trace")
+    assert [row["name"] for row in ours["events"]] == ["cpu-clock", "cpu-clock #2"]
+    assert ours["samples"] == ours["events"][0]["samples"]
+
+
+def test_samples_with_no_times_keep_their_place_among_forks():
+    # perf empties the last CPU's ring last, so the order of the file is the true one.
+    perf_record(*DWARF, "--no-timestamp", "--", "taskset", "-c", max(os.sched_getaffinity(0)),
+                "sh", "-c", '"$0" spin=20 & wait', WORKLOAD)
+    trace = imported()
+    found = samples(trace)
+    assert "the samples have no times" in trace.result.stderr and count(found, MAIN_TO_SPIN) >= 10
+    assert trace.value("select end_ts - start_ts from trace_bounds") <= len(found) * 10**9 // 999
+    assert trace.value("select count(*) - count(distinct pid) from process") == 0
+
+
 @pytest.mark.parametrize("has_cpus", [True, False])
 def test_context_switches_agree_with_perf(has_cpus):
     perf_record(*CLOCK, "--switch-events", *([] if has_cpus else ["--no-sample-cpu"]), "--",
@@ -121,7 +140,9 @@ def test_another_build_is_not_used(options):
 
 @pytest.mark.parametrize("pipe", [False, True], ids=["file", "pipe"])
 def test_a_truncated_file_goes_as_far_as_it_can(pipe):
-    perf_record(*DWARF, "--", WORKLOAD, "spin=80", pipe=pipe)
+    # Were it to move, its mappings could be in another CPU's ring, and so past the cut.
+    pinned = ("taskset", "-c", min(os.sched_getaffinity(0)))
+    perf_record(*DWARF, "--", *pinned, WORKLOAD, "spin=80", pipe=pipe)
     data = Path("perf.data").read_bytes()
     assert "truncated" not in imported().result.stderr
     at, ends = 16 if pipe else struct.unpack_from("Q", data, 40)[0], []
