@@ -1,8 +1,10 @@
 #include "fuzz/support/fuzz.h"
 
+#include <json-c/json.h>
 #include <limits.h>
 #include <malloc.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include "base/clock.h"
 #include "base/file.h"
@@ -24,6 +26,8 @@ static _Thread_local bool is_running;
 uint64_t fuzz_now_ns = FUZZ_START_NS;
 
 FUZZ_REPLACE(clock_gettime);
+FUZZ_REPLACE(time);
+FUZZ_REPLACE(fstat);
 FUZZ_REPLACE(open);
 FUZZ_REPLACE(openat);
 FUZZ_REPLACE(kymo_catalog_create);
@@ -37,6 +41,22 @@ int fake_clock_gettime(clockid_t clock, struct timespec *now)
     *now =
         (struct timespec){ (time_t)(fuzz_now_ns / KYMO_SECOND), (long)(fuzz_now_ns % KYMO_SECOND) };
     return 0;
+}
+
+time_t fake_time(time_t *now)
+{
+    return is_running && !now ? (time_t)(fuzz_now_ns / KYMO_SECOND) : real_time(now);
+}
+
+/* libFuzzer learns from each comparison, so a file's number and times must not vary either. */
+int fake_fstat(int fd, struct stat *status)
+{
+    int result = real_fstat(fd, status);
+    if (is_running && result == 0 && S_ISREG(status->st_mode)) {
+        status->st_ino = 1 + (ino_t)status->st_size;
+        status->st_mtim = status->st_ctim = (struct timespec){ 0 };
+    }
+    return result;
 }
 
 int fake_openat(int folder, const char *path, int flags, ...)
@@ -87,7 +107,9 @@ __attribute__((weak)) size_t fuzz_heap_limit(size_t input_size)
 
 int LLVMFuzzerInitialize(KYMO_UNUSED int *argc, KYMO_UNUSED char ***argv)
 {
-    kymo_hash_key = 1; /* so that a seeded run repeats */
+    /* So that a seeded run repeats. */
+    kymo_hash_key = 1;
+    json_global_set_string_hash(JSON_C_STR_HASH_PERLLIKE);
     __sanitizer_install_malloc_and_free_hooks(on_malloc, on_free);
     return 0;
 }
