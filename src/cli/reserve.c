@@ -1,12 +1,15 @@
 #include "cli/reserve.h"
 
 #include <malloc.h>
+#include <stdbool.h>
 #include <sys/mman.h>
 
 #include "base/units.h"
 
 /* Too large to fit in a hole that is lower in the heap. */
 #define FENCE_BYTES (128 * KYMO_KIB)
+
+static bool is_locked;
 
 void kymo_heap_tune(void)
 {
@@ -34,7 +37,7 @@ struct kymo_error *kymo_heap_reserve(size_t bytes)
     /* Never freed: glibc shrinks the heap only from its end, so this keeps all that is below. */
     static void *volatile fence;
     fence = malloc(FENCE_BYTES);
-    mlockall(MCL_CURRENT);
+    is_locked = mlockall(MCL_CURRENT) == 0;
     while (pieces) {
         void **piece = pieces;
         pieces = *piece;
@@ -49,4 +52,11 @@ struct kymo_error *kymo_heap_reserve(size_t bytes)
                              "out of memory for a history and its recorder, which need %s; lower "
                              "--memory or raise ulimit -v",
                              kymo_size_format(bytes).text);
+}
+
+void kymo_heap_tidy(void)
+{
+    /* The kernel refuses to drop locked pages, and nothing else would spare the reserve. */
+    if (is_locked)
+        malloc_trim(0);
 }

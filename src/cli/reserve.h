@@ -1,4 +1,4 @@
-/* Sets the allocator up for a recorder. Call each before any thread starts. */
+/* Sets the allocator up for a recorder. Call the first two before any thread starts. */
 #pragma once
 
 #include "base/error.h"
@@ -12,3 +12,6 @@ void kymo_heap_tune(void);
  * Whatever a burst takes beyond that goes back to the system afterwards.
  */
 struct kymo_error *kymo_heap_reserve(size_t bytes);
+
+/* Gives back the holes that a burst left above that reserve. */
+void kymo_heap_tidy(void);

@@ -115,6 +115,7 @@ static void on_dump(void *context, const struct kymo_dump *dump)
         kymo_dump_hook_run(&watch->hook, dump->path);
     }
     kymo_control_answer(watch->control, dump->number, reply);
+    kymo_heap_tidy();
 }
 
 static void on_child(void *context)
