@@ -208,8 +208,10 @@ struct kymo_image *kymo_locate_file(struct kymo_locator *locator,
                                     const struct kymo_mapping_report *report)
 {
     struct kymo_image_cache *cache = locator->cache;
+    /* Under an emulator, we may have none. */
     if (locator->pid && report->start > UINT32_MAX && strcmp(report->path, "[vdso]") == 0)
-        return own_vdso(cache);
+        return own_vdso(cache)
+                   ?: missing(cache, report_key(locator, report), report->path, &report->build_id);
     if (!locator->pid && report->build_id.size && strcmp(report->path, "[vdso]") == 0) {
         struct kymo_image *vdso = own_vdso(cache);
         if (vdso && kymo_build_id_equal(&vdso->binary.build_id, &report->build_id))

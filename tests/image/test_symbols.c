@@ -1,4 +1,5 @@
 #include <dlfcn.h>
+#include <elf.h>
 
 #include "image/kernel_namer.h"
 #include "image/symbols.h"
@@ -123,6 +124,36 @@ TEST(the_vdso_has_names)
     assert_ok(kymo_space_load(space));
     struct kymo_frame frame = kymo_space_resolve(space, (uintptr_t)function);
     assert_non_null(strstr(name_at(frame.binary, frame.address), "clock_gettime"));
+    kymo_space_destroy(space);
+}
+
+/* What getauxval() reads: the vector that follows the first environment. */
+static char **first_environment;
+
+static Elf64_auxv_t *vdso_entry(void)
+{
+    char **end = first_environment;
+    while (*end)
+        end++;
+    for (Elf64_auxv_t *entry = (void *)(end + 1); entry->a_type != AT_NULL; entry++)
+        if (entry->a_type == AT_SYSINFO_EHDR)
+            return entry;
+    return NULL;
+}
+
+TEST(a_process_loads_even_if_we_have_no_vdso)
+{
+    Elf64_auxv_t *entry = vdso_entry();
+    skip_unless(entry, "a vDSO");
+    uint64_t vdso = entry->a_un.a_val;
+    entry->a_un.a_val = 0;
+    struct kymo_space *space = kymo_space_create(cache, getpid(), getuid());
+    struct kymo_error *err = kymo_space_load(space);
+    entry->a_un.a_val = vdso;
+    assert_ok(err);
+    struct kymo_frame frame = kymo_space_resolve(space, vdso);
+    assert_string_equal(frame.binary->path, "[vdso]");
+    assert_int_equal(frame.binary->kind, KYMO_BINARY_MISSING);
     kymo_space_destroy(space);
 }
 
@@ -271,7 +302,7 @@ TEST(a_malformed_file_does_no_harm)
     assert_in_range(named, rounds / 4, rounds - 1);
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         CACHE_TEST(every_function_that_nm_lists_is_found),
@@ -281,6 +312,7 @@ int main(void)
         CACHE_TEST(the_debug_folder_is_searched_in_the_root_of_the_process),
         CACHE_TEST(a_build_id_and_an_address_can_be_named_later),
         CACHE_TEST(the_vdso_has_names),
+        CACHE_TEST(a_process_loads_even_if_we_have_no_vdso),
         CACHE_TEST(kallsyms_is_parsed),
         CACHE_TEST(the_running_kernel_has_names),
         CACHE_TEST(asking_the_kernel_agrees_with_kallsyms),
@@ -288,5 +320,6 @@ int main(void)
         CACHE_TEST(a_name_that_doubles_at_each_level_is_cut_short),
         CACHE_TEST(a_malformed_file_does_no_harm),
     };
+    first_environment = argv + argc + 1;
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
