@@ -50,12 +50,12 @@ void kymo_namer_deinit(struct kymo_namer *namer)
     kymo_intern_deinit(&namer->names);
 }
 
-/* "function", "function+0x1c" or, failing those, "0xffffffff81000000". */
-static const char *name_of(struct kymo_namer *namer, uint64_t address)
+/* The id of "function", "function+0x1c" or else "0xffffffff81000000"; 0 when out of memory. */
+static uint32_t name_id(struct kymo_namer *namer, uint64_t address)
 {
     uint32_t id = (uint32_t)kymo_map_get_number(&namer->ids, address);
     if (id)
-        return kymo_intern_get(&namer->names, id, NULL);
+        return id;
     if (!namer->cache)
         kymo_error_destroy(kymo_image_cache_create(NULL, &namer->cache));
     KYMO_AUTO_BUFFER struct kymo_buffer name = { 0 };
@@ -66,21 +66,27 @@ static const char *name_of(struct kymo_namer *namer, uint64_t address)
     else if (address != start)
         kymo_buffer_printf(&name, "+0x%" PRIx64, address - start);
     id = kymo_intern_add(&namer->names, kymo_buffer_text(&name), name.size, NULL);
-    return id && kymo_map_put_number(&namer->ids, address, id)
-               ? kymo_intern_get(&namer->names, id, NULL)
-               : "";
+    return id && kymo_map_put_number(&namer->ids, address, id) ? id : 0;
 }
 
-/* The address is its own interning id, so a reader that wants no name there still has a value. */
-static void announce(struct kymo_namer *namer, uint64_t address)
+static const char *name_of(struct kymo_namer *namer, uint64_t address)
 {
-    if (!address || kymo_map_get_number(&namer->announced, address) ||
-        !kymo_map_put_number(&namer->announced, address, true))
-        return;
+    uint32_t id = name_id(namer, address);
+    return id ? kymo_intern_get(&namer->names, id, NULL) : "";
+}
+
+/* Returns the id to write. The address beside its name would tell where the kernel is loaded. */
+static uint32_t announce(struct kymo_namer *namer, uint64_t address)
+{
+    uint32_t id = address ? name_id(namer, address) : 0;
+    if (!id || kymo_map_get_number(&namer->announced, id) ||
+        !kymo_map_put_number(&namer->announced, id, true))
+        return id;
     size_t entry = kymo_proto_begin(&namer->interned, PB_INTERNED_KERNEL_SYMBOL);
-    kymo_proto_uint(&namer->interned, PB_INTERNED_IID, address);
-    kymo_proto_string(&namer->interned, PB_INTERNED_TEXT, name_of(namer, address));
+    kymo_proto_uint(&namer->interned, PB_INTERNED_IID, id);
+    kymo_proto_string(&namer->interned, PB_INTERNED_TEXT, kymo_intern_get(&namer->names, id, NULL));
     kymo_proto_end(&namer->interned, entry);
+    return id;
 }
 
 /* The place of `word` among words that are separated by spaces, from 1; or 0. */
@@ -177,7 +183,7 @@ static inline void write_typed(const struct typed_field *typed, const struct kym
     } else {
         value = kymo_field_integer(field, record);
         if (field->kind == KYMO_FIELD_SYMBOL)
-            announce(namer, (uint64_t)value);
+            value = announce(namer, (uint64_t)value);
         if (typed->is_device)
             value = (int64_t)makedev(value >> KERNEL_MINOR_BITS,
                                      value & ((1 << KERNEL_MINOR_BITS) - 1));

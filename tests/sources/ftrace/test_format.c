@@ -125,6 +125,39 @@ TEST(every_kind_of_field_is_decoded_and_an_unknown_one_skipped)
     }
 }
 
+TEST(a_drawn_event_has_the_id_of_a_name_and_not_the_address)
+{
+    static const char text[] =
+        "name: workqueue_execute_start\nID: 7\nformat:\n"
+        "\tfield:unsigned short common_type;\toffset:0;\tsize:2;\tsigned:0;\n"
+        "\tfield:unsigned char common_flags;\toffset:2;\tsize:1;\tsigned:0;\n"
+        "\tfield:int common_pid;\toffset:4;\tsize:4;\tsigned:1;\n\n"
+        "\tfield:void * function;\toffset:8;\tsize:8;\tsigned:0;\n\n"
+        "print fmt: \"%ps\", REC->function\n";
+    struct kymo_format *format = NULL;
+    assert_ok(kymo_format_parse("workqueue", text, strlen(text), &format));
+    struct kymo_codec *codec = kymo_codec_create(format, false);
+    struct kymo_namer namer = { 0 };
+    static const struct {
+        uint64_t address, id, announced;
+    } rows[] = { { 0x1234, 1, 1 }, { 0x5678, 2, 2 }, { 0x1234, 1, 0 }, { 0, 0, 0 } };
+    for (size_t i = 0; i < KYMO_COUNT(rows); i++) {
+        const uint64_t data[] = { 7, rows[i].address };
+        KYMO_AUTO_BUFFER struct kymo_buffer out = { 0 };
+        kymo_codec_write(codec, &(struct kymo_record){ 99, (const uint8_t *)data, sizeof(data), 0 },
+                         &namer, &out);
+        struct kymo_cursor event = wire_find(kymo_cursor_over(out.data, out.size), 2).bytes;
+        assert_int_equal(wire_find(wire_find(event, 58).bytes, 2).value, rows[i].id);
+        struct kymo_cursor interned = kymo_cursor_over(namer.interned.data, namer.interned.size);
+        struct kymo_cursor symbol = wire_find(interned, PB_INTERNED_KERNEL_SYMBOL).bytes;
+        assert_int_equal(wire_find(symbol, PB_INTERNED_IID).value, rows[i].announced);
+        namer.interned.size = 0;
+    }
+    kymo_namer_deinit(&namer);
+    kymo_codec_destroy(codec);
+    kymo_format_destroy(format);
+}
+
 TEST(a_malformed_format_is_an_error)
 {
     static const char *const rows[] = { "", "name: x\n", "name: x\nID: 1\nformat:\n\tfield:",
@@ -235,6 +268,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_kind_of_field_is_decoded_and_an_unknown_one_skipped),
+        cmocka_unit_test(a_drawn_event_has_the_id_of_a_name_and_not_the_address),
         cmocka_unit_test(a_malformed_format_is_an_error),
         cmocka_unit_test(every_format_of_this_kernel_parses),
         cmocka_unit_test(patterns_select_events_or_suggest_the_nearest),
