@@ -380,7 +380,7 @@ static struct kymo_error *finish(struct import *import)
     if (!err)
         err = flush(import);
     if (!err && conversion)
-        err = kymo_pt_conversion_write(conversion, &import->output);
+        err = kymo_pt_conversion_write(conversion, &import->output, &import->pt_summary);
     kymo_pt_conversion_destroy(conversion);
     return err;
 }

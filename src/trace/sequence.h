@@ -12,6 +12,12 @@
 #include "base/intern.h"
 #include "trace/writer.h"
 
+/*
+ * How deep slices may nest on a track, instants included. Perfetto 47 takes the end of a deeper one
+ * for that of an outer one, and reports nothing. Later versions nest 512.
+ */
+#define KYMO_SLICE_DEPTH_MAX 255
+
 struct kymo_sequence {
     struct kymo_writer *writer;
     uint32_t id;

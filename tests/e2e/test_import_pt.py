@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import kymo, need_program, program, run
-from pt_support import KERNEL, Recording, function_at, stepper, summary
+from pt_support import KERNEL, Recording, flatten, function_at, slices_of, stepper, summary
 
 SCENES = ["calls", "tails", "recursion", "jumps", "nested_jumps", "signals", "libraries",
           "exceptions"]
@@ -179,6 +179,19 @@ def test_callers_appear_as_a_deep_stack_returns(path):
     assert trace.column("select name from slice where ts = (select min(ts) from slice"
                         " where name = 'main') and name != 'recording' order by depth") == [
         "main", "recursion", *["descend"] * 151, "calls", "middle", "leaf"]
+
+
+@pytest.mark.parametrize("starts_deep", [False, True])
+def test_slices_too_deep_for_perfetto_are_left_out_and_counted(path, starts_deep):
+    deepest = max(Recording(path("abyss")).events, key=lambda event: event.depth)
+    recording = Recording(path("abyss"), "--skip", starts_deep * deepest.instructions, *COUNTED)
+    trace = recording.imported()
+    ours, true = (flatten(*threads.values(), lambda *_: False) for threads in (
+        slices_of(trace), recording.expected("instructions", ())))
+    kept, shift = [row for row in true if row[0] < 255], ours[0][2] - true[0][2]
+    assert [(depth, name, begin - shift, end - shift) for depth, name, begin, end in ours] == kept
+    assert f" {len(true) - len(kept)} slices are left out" in trace.result.stderr
+    assert summary(trace) == (recording.instructions, recording.calls, 0)
 
 
 def test_a_trace_may_start_in_a_signal_handler(path):

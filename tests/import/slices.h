@@ -42,8 +42,9 @@ static inline struct kymo_buffer slices_of(const struct kymo_pt_spool *spool, ui
 {
     struct slices slices = { spool, track_uuid, .has_times = has_times };
     struct kymo_pt_player player = { slices_start_track, slices_step, &slices };
+    uint64_t too_deep = 0;
     for (size_t i = 0; i < spool->chunks.count; i++)
-        assert_ok(kymo_pt_spool_play(spool, i, &player));
+        assert_ok(kymo_pt_spool_play(spool, i, &player, &too_deep));
     return slices.text;
 }
 

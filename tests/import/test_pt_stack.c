@@ -1,5 +1,6 @@
 #include "import/pt/stack.h"
 #include "slices.h"
+#include "trace/sequence.h"
 
 #define FUNCTION_SIZE 0x1000
 
@@ -156,6 +157,39 @@ TEST(test_endless_calls_and_returns_stay_bounded)
     assert_same_slices(&text, "[gap: overflow]()", "limits", 0);
 }
 
+/* The callers that show last make the first calls too deep, whichever chunk those are in. */
+TEST(test_slices_too_deep_for_perfetto_are_left_out)
+{
+    enum {
+        CALLS = 200,
+        CALLERS = 100
+    };
+    for (uint64_t period = 1; period < 1000; period *= 7) {
+        struct run run;
+        start(&run, 0);
+        play(&run, "Ga1");
+        for (run.time_ns = 1; run.time_ns <= 2 * CALLS + CALLERS; run.time_ns++) {
+            if (run.time_ns <= CALLS)
+                feed(&run, KYMO_PT_CALL, address_of('a', 10), 'a');
+            else
+                feed(&run, KYMO_PT_RETURN, address_of('a', 15), 'a');
+            if (run.time_ns % period == 0)
+                assert_ok(kymo_pt_spool_flush(&run.spool, 0));
+        }
+        play(&run, "! Gb1");
+
+        KYMO_AUTO_BUFFER struct kymo_buffer wanted = { 0 };
+        uint64_t last_ns = run.time_ns - 1;
+        for (uint64_t depth = 0; depth < KYMO_SLICE_DEPTH_MAX; depth++)
+            slices_put(&wanted, true, "a", depth - KYMO_MIN(depth, CALLERS));
+        for (uint64_t depth = KYMO_SLICE_DEPTH_MAX; depth-- > 0;)
+            slices_put(&wanted, true, NULL, last_ns + 1 - depth);
+        kymo_buffer_printf(&wanted, "[gap: overflow]@501(501)b@501(501)");
+        struct kymo_buffer text = finish(&run, true);
+        assert_same_slices(&text, kymo_buffer_text(&wanted), "period", period);
+    }
+}
+
 /* A program that does things at random, and knows its own stack. */
 struct model {
     struct run run;
@@ -307,6 +341,7 @@ int main(void)
         cmocka_unit_test(test_hard_cases_nest_right),
         cmocka_unit_test(test_a_gap_is_shown_however_short),
         cmocka_unit_test(test_endless_calls_and_returns_stay_bounded),
+        cmocka_unit_test(test_slices_too_deep_for_perfetto_are_left_out),
         cmocka_unit_test(test_random_programs_get_their_true_slices),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -22,7 +22,8 @@ void kymo_pt_conversion_destroy(KYMO_UNUSED struct kymo_pt_conversion *conversio
 }
 
 struct kymo_error *kymo_pt_conversion_write(KYMO_UNUSED struct kymo_pt_conversion *conversion,
-                                            KYMO_UNUSED struct kymo_output *output)
+                                            KYMO_UNUSED struct kymo_output *output,
+                                            KYMO_UNUSED struct kymo_pt_summary *summary)
 {
     return not_built();
 }

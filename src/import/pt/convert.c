@@ -105,7 +105,6 @@ struct kymo_error *kymo_pt_convert(struct kymo_pt_recording *recording,
         .gaps = stitcher->slicer.gaps,
         .first_ns = pieces->is_timed ? pieces->all.items[0].start_ns : start_ns,
         .last_ns = stitcher->last_ns,
-        .depth = stitcher->slicer.depth,
         .has_sync_point = pieces->all.count,
         .is_timed = pieces->is_timed,
     };
@@ -123,11 +122,12 @@ void kymo_pt_conversion_destroy(struct kymo_pt_conversion *conversion)
 }
 
 struct kymo_error *kymo_pt_conversion_write(struct kymo_pt_conversion *conversion,
-                                            struct kymo_output *output)
+                                            struct kymo_output *output,
+                                            struct kymo_pt_summary *summary)
 {
     const struct kymo_pt_tasks *tasks = &conversion->recording->tasks;
     for (size_t i = 0; i < tasks->all.count; i++)
         if (conversion->stitcher.threads[i].program)
             kymo_thread_describe(tasks->all.items[i]->thread, &output->writer);
-    return kymo_pt_encode(&conversion->spool, conversion->threads, output);
+    return kymo_pt_encode(&conversion->spool, conversion->threads, output, &summary->too_deep);
 }

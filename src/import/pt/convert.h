@@ -21,7 +21,7 @@ struct kymo_pt_options {
 struct kymo_pt_summary {
     uint64_t instructions, calls, gaps;
     uint64_t first_ns, last_ns;
-    size_t depth; /* some slice is at least this deep */
+    uint64_t too_deep; /* slices left out, which only writing counts */
     bool has_sync_point, is_timed;
 };
 
@@ -38,4 +38,5 @@ struct kymo_error *kymo_pt_convert(struct kymo_pt_recording *recording,
 void kymo_pt_conversion_destroy(struct kymo_pt_conversion *conversion);
 
 struct kymo_error *kymo_pt_conversion_write(struct kymo_pt_conversion *conversion,
-                                            struct kymo_output *output);
+                                            struct kymo_output *output,
+                                            struct kymo_pt_summary *summary);

@@ -14,7 +14,7 @@ struct encoder {
     struct kymo_writer writer;
     struct kymo_sequence sequence;
     struct known_stamp *stamps; /* by name; the first is that of an end */
-    uint64_t starts;
+    uint64_t starts, too_deep;
 };
 
 struct encoding {
@@ -70,7 +70,7 @@ static struct kymo_error *encode_chunk(struct encoder *encoder, size_t chunk,
             return err;
     }
     struct kymo_pt_player player = { start_track, put_step, encoder };
-    struct kymo_error *err = kymo_pt_spool_play(encoder->spool, chunk, &player);
+    struct kymo_error *err = kymo_pt_spool_play(encoder->spool, chunk, &player, &encoder->too_deep);
     return kymo_error_first(err, kymo_writer_flush(&encoder->writer));
 }
 
@@ -108,7 +108,7 @@ static struct kymo_error *take(void *context, size_t chunk, void *result)
 }
 
 struct kymo_error *kymo_pt_encode(const struct kymo_pt_spool *spool, unsigned threads,
-                                  struct kymo_output *output)
+                                  struct kymo_output *output, uint64_t *too_deep)
 {
     KYMO_AUTO_FREE struct encoder *encoders = calloc(threads, sizeof(*encoders));
     if (!encoders)
@@ -121,6 +121,7 @@ struct kymo_error *kymo_pt_encode(const struct kymo_pt_spool *spool, unsigned th
     struct kymo_pt_jobs jobs = { spool->chunks.count, threads, &encoding, work, take, discard };
     struct kymo_error *err = kymo_pt_jobs_run(&jobs);
     for (unsigned i = 0; i < threads; i++) {
+        *too_deep += encoders[i].too_deep;
         kymo_sequence_deinit(&encoders[i].sequence);
         kymo_writer_deinit(&encoders[i].writer);
         free(encoders[i].stamps);

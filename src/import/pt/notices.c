@@ -1,8 +1,9 @@
 #include "import/pt/notices.h"
 
-#include "import/code.h"
+#include <inttypes.h>
 
-#define PERFETTO_DEPTH_MAX 255
+#include "import/code.h"
+#include "trace/sequence.h"
 
 void kymo_pt_give_notices(const struct kymo_pt_recording *recording,
                           const struct kymo_pt_summary *summary, bool is_raw,
@@ -27,10 +28,10 @@ void kymo_pt_give_notices(const struct kymo_pt_recording *recording,
         say("calls have gaps in %zu files that are missing or are not the recorded build (%s); "
             "give --symfs a folder that holds them",
             missing.seen.count, kymo_buffer_text(&missing.names));
-    if (summary->depth > PERFETTO_DEPTH_MAX)
-        say("calls nest over %d deep, where Perfetto ends slices too early; `kymo report` and "
-            "`kymo export` have them right",
-            PERFETTO_DEPTH_MAX);
+    if (summary->too_deep)
+        say("%" PRIu64 " slices are left out, as they nest deeper than the %d levels that Perfetto "
+            "shows; their time is their callers'",
+            summary->too_deep, KYMO_SLICE_DEPTH_MAX);
     if (is_raw && summary->gaps && !summary->instructions)
         say("no traced address lies in an image; check the address of each --image");
 }

@@ -2,6 +2,7 @@
 
 #include "base/cursor.h"
 #include "base/file.h"
+#include "trace/sequence.h"
 
 struct kymo_error *kymo_pt_spool_init(struct kymo_pt_spool *spool)
 {
@@ -37,7 +38,14 @@ size_t kymo_pt_spool_start_stretch(struct kymo_pt_spool *spool, struct kymo_pt_l
     size_t stretch = spool->outermost.count;
     spool->failed |= !KYMO_ARRAY_PUSH(&spool->outermost, 0);
     kymo_pt_spool_step(spool, lane, time_ns, KYMO_PT_STEP_CALLERS, stretch);
+    lane->after = (struct kymo_pt_level){ .stretch = stretch + 1 };
     return stretch;
+}
+
+static uint32_t count_callers(const struct kymo_pt_spool *spool, size_t stretch)
+{
+    uint32_t outermost = spool->outermost.items[stretch];
+    return outermost ? spool->callers.items[outermost - 1].count : 0;
 }
 
 void kymo_pt_spool_add_caller(struct kymo_pt_spool *spool, size_t stretch,
@@ -47,7 +55,8 @@ void kymo_pt_spool_add_caller(struct kymo_pt_spool *spool, size_t stretch,
         kymo_pt_spool_name(spool, function);
     if (spool->failed)
         return;
-    struct kymo_pt_caller caller = { function->number, spool->outermost.items[stretch] };
+    struct kymo_pt_caller caller = { function->number, spool->outermost.items[stretch],
+                                     count_callers(spool, stretch) + 1 };
     spool->failed = !KYMO_ARRAY_PUSH(&spool->callers, caller);
     spool->outermost.items[stretch] = (uint32_t)spool->callers.count;
 }
@@ -58,12 +67,14 @@ struct kymo_error *kymo_pt_spool_flush(struct kymo_pt_spool *spool, uint64_t set
     chunk->size = 0;
     for (size_t i = 0; i < spool->lanes.count; i++) {
         struct kymo_pt_lane *lane = spool->lanes.items[i];
-        uint64_t header[] = { lane->track_uuid, lane->steps.size };
+        uint64_t header[] = { lane->track_uuid, lane->before.stretch, (uint64_t)lane->before.open,
+                              lane->steps.size };
         kymo_buffer_append(chunk, header, sizeof(header));
         kymo_buffer_append(chunk, lane->steps.data, lane->steps.size);
         spool->failed |= lane->steps.failed;
         kymo_buffer_deinit(&lane->steps);
-        *lane = (struct kymo_pt_lane){ .track_uuid = lane->track_uuid };
+        *lane =
+            (struct kymo_pt_lane){ lane->track_uuid, .before = lane->after, .after = lane->after };
     }
     spool->lanes.count = spool->waiting = 0;
     struct kymo_pt_chunk entry = { spool->size, chunk->size, settled_ns };
@@ -75,27 +86,46 @@ struct kymo_error *kymo_pt_spool_flush(struct kymo_pt_spool *spool, uint64_t set
     return NULL;
 }
 
-static void play_lane(const struct kymo_pt_spool *spool, struct kymo_cursor in,
-                      const struct kymo_pt_player *player)
+struct playing {
+    const struct kymo_pt_player *player;
+    uint64_t delta_ns; /* since the last step that was played */
+    uint64_t depth, too_deep;
+};
+
+static inline void play_step(struct playing *playing, uint32_t name)
 {
-    for (uint64_t delta_ns = 0; kymo_cursor_left(&in);) {
-        delta_ns += kymo_cursor_varint(&in);
+    uint64_t depth = name ? ++playing->depth : playing->depth--;
+    if (KYMO_UNLIKELY(depth > KYMO_SLICE_DEPTH_MAX)) {
+        playing->too_deep += name != 0;
+        return;
+    }
+    playing->player->step(playing->player->context, playing->delta_ns, name);
+    playing->delta_ns = 0;
+}
+
+/* Returns how many slices were too deep. */
+static uint64_t play_lane(const struct kymo_pt_spool *spool, struct kymo_cursor in, uint64_t depth,
+                          const struct kymo_pt_player *player)
+{
+    struct playing playing = { player, .depth = depth };
+    while (kymo_cursor_left(&in)) {
+        playing.delta_ns += kymo_cursor_varint(&in);
         uint64_t code = kymo_cursor_varint(&in), number = code >> KYMO_PT_STEP_BITS;
         if (code % (1 << KYMO_PT_STEP_BITS) != KYMO_PT_STEP_CALLERS) {
-            player->step(player->context, delta_ns, (uint32_t)number);
-            delta_ns = 0;
+            play_step(&playing, (uint32_t)number);
             continue;
         }
-        for (uint32_t next = spool->outermost.items[number]; next; delta_ns = 0) {
+        for (uint32_t next = spool->outermost.items[number]; next;) {
             const struct kymo_pt_caller *caller = &spool->callers.items[next - 1];
-            player->step(player->context, delta_ns, caller->name);
+            play_step(&playing, caller->name);
             next = caller->inner;
         }
     }
+    return playing.too_deep;
 }
 
 struct kymo_error *kymo_pt_spool_play(const struct kymo_pt_spool *spool, size_t chunk,
-                                      const struct kymo_pt_player *player)
+                                      const struct kymo_pt_player *player, uint64_t *too_deep)
 {
     const struct kymo_pt_chunk *entry = &spool->chunks.items[chunk];
     KYMO_AUTO_FREE uint8_t *bytes = malloc(entry->size);
@@ -106,7 +136,9 @@ struct kymo_error *kymo_pt_spool_play(const struct kymo_pt_spool *spool, size_t 
         return kymo_error_from_errno(got < 0 ? errno : EIO, "cannot read a temporary file");
     for (struct kymo_cursor in = kymo_cursor_over(bytes, entry->size); kymo_cursor_left(&in);) {
         player->start_track(player->context, kymo_cursor_u64(&in));
-        play_lane(spool, kymo_cursor_slice(&in, kymo_cursor_u64(&in)), player);
+        uint64_t stretch = kymo_cursor_u64(&in);
+        uint64_t depth = kymo_cursor_u64(&in) + (stretch ? count_callers(spool, stretch - 1) : 0);
+        *too_deep += play_lane(spool, kymo_cursor_slice(&in, kymo_cursor_u64(&in)), depth, player);
     }
     return NULL;
 }

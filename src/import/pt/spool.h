@@ -21,11 +21,18 @@ enum kymo_pt_step {
 
 #define KYMO_PT_STEP_BITS 2
 
+/* How many slices are open, but for the callers of the stretch, which are not all known yet. */
+struct kymo_pt_level {
+    uint64_t stretch; /* its number plus 1, or 0 */
+    int64_t open;     /* begins less ends since it started */
+};
+
 /* One thread's steps since the last flush. Zero it, set its track, and do not move it. */
 struct kymo_pt_lane {
     uint64_t track_uuid;
     struct kymo_buffer steps;
     uint64_t time_ns; /* of the last of them, or 0 */
+    struct kymo_pt_level before, after;
 };
 
 struct kymo_pt_chunk {
@@ -35,6 +42,7 @@ struct kymo_pt_chunk {
 
 struct kymo_pt_caller {
     uint32_t name, inner; /* `inner` is the number of the caller that it called, or 0 */
+    uint32_t count;       /* of it and those inside it */
 };
 
 struct kymo_pt_spool {
@@ -72,6 +80,7 @@ static inline void kymo_pt_spool_step(struct kymo_pt_spool *spool, struct kymo_p
     at = kymo_varint_put(at, time_ns - lane->time_ns);
     kymo_buffer_advance_to(&lane->steps, kymo_varint_put(at, number << KYMO_PT_STEP_BITS | step));
     lane->time_ns = time_ns;
+    lane->after.open += (step == KYMO_PT_STEP_BEGIN) - (step == KYMO_PT_STEP_END);
     spool->waiting++;
 }
 
@@ -101,5 +110,6 @@ struct kymo_pt_player {
     void *context;
 };
 
+/* Slices that are deeper than KYMO_SLICE_DEPTH_MAX are left out, and added to `*too_deep`. */
 struct kymo_error *kymo_pt_spool_play(const struct kymo_pt_spool *spool, size_t chunk,
-                                      const struct kymo_pt_player *player);
+                                      const struct kymo_pt_player *player, uint64_t *too_deep);

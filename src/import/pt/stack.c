@@ -56,7 +56,6 @@ static inline void pop(struct kymo_pt_stack *stack, struct kymo_pt_slicer *slice
     size_t depth = stack->frames.count;
     if (stack->shown == depth || is_long_enough(stack, slicer, depth - 1)) {
         show(stack, slicer, depth);
-        slicer->depth = KYMO_MAX(slicer->depth, KYMO_MAX(depth, stack->callers));
         kymo_pt_spool_step(slicer->spool, &stack->lane, stack->time_ns, KYMO_PT_STEP_END, 0);
         stack->shown--;
     }

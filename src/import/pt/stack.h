@@ -18,8 +18,7 @@ struct kymo_pt_slicer {
     struct kymo_pt_spool *spool;
     uint64_t min_duration_ns;
     uint64_t gaps;
-    size_t depth; /* some slice is at least this deep, from 1 */
-    bool failed;  /* memory ran out */
+    bool failed; /* memory ran out */
     /* Private: the slices that are no function's, by the kind of move that begins them. */
     struct kymo_pt_function marks[KYMO_PT_TICK];
 };

@@ -134,6 +134,13 @@ FUNCTION void recursion(void)
     sink = fibonacci(9);
 }
 
+/* Deeper than Perfetto nests slices. */
+FUNCTION void abyss(void)
+{
+    descend(300, calls);
+    STAY();
+}
+
 static sigjmp_buf landing;
 
 FUNCTION void leap(void)
@@ -326,7 +333,7 @@ int main(int argc, char **argv)
         { "jumps", jumps },           { "signals", signals },   { "nested_jumps", nested_jumps },
         { "libraries", libraries },   { "plugins", plugins },   { "threads", threads },
         { "exceptions", exceptions }, { "children", children }, { "generated", generated },
-        { "coroutines", coroutines },
+        { "coroutines", coroutines }, { "abyss", abyss },
     };
     void (*chosen[16])(void) = { 0 };
     for (int i = 1; i < argc && i < (int)KYMO_COUNT(chosen); i++)
