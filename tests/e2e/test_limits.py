@@ -149,7 +149,7 @@ def test_a_long_name(size, shown):
 
 def test_spans_past_the_depth_are_counted():
     result = kymo("record", *SPANS, "-o", "trace", program("limits-reach"), "depth", 100000)
-    assert result.summary["spans"] == (2 * 512, 2 * (100000 - 512))
+    assert result.summary["spans"] == (2 * 254, 2 * (100000 - 254))
 
 
 def test_a_long_command_line():

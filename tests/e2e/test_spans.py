@@ -92,7 +92,9 @@ def test_each_site_keeps_its_own_names():
 
 def test_spans_past_the_depth_limit_count_as_lost():
     trace = spans(SCENES, "deep", 600)
-    assert counts(trace)["deep"] == 512 and trace.result.summary["spans"].lost == 2 * 88
+    assert counts(trace)["deep"] == 254 and trace.result.summary["spans"].lost == 2 * (600 - 254)
+    assert trace.column("select depth from slice where name in ('deep', 'bottom')"
+                        " order by id") == list(range(255))
     assert trace.value("select depth from slice where name = 'step'") == 0
 
 

@@ -11,9 +11,10 @@
 #include "recorder/source.h"
 #include "sources/spans/record.h"
 #include "sources/spans/ticks.h"
+#include "trace/sequence.h"
 
-/* Perfetto's limit. Deeper spans count as lost. */
-#define KYMO_SPAN_DEPTH_MAX 512
+/* It leaves room for an instant in the innermost span. Deeper spans count as lost. */
+#define KYMO_SPAN_DEPTH_MAX (KYMO_SLICE_DEPTH_MAX - 1)
 
 /* A span that outlived the block it began in. Threads' stacks are lists of these. */
 struct kymo_open_span {

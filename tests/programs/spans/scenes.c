@@ -124,6 +124,7 @@ static void deep(void)
 {
     for (long i = 0; i < number; i++)
         KYMO_BEGIN("deep");
+    KYMO_INSTANT("bottom");
     for (long i = 0; i < number; i++)
         KYMO_END();
     steps(1);
