@@ -1,10 +1,12 @@
 """kymo import of Intel PT, judged by single-stepping and by perf script."""
 
 import collections
+import itertools
 import random
 import re
 import shutil
 import struct
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,7 @@ MIXED = ("tails", "recursion", "jumps", "libraries", "signals")
 COUNTED = ("--timing", "none", "--untimed-records")
 SLICES = ("select tid, ts, dur, depth, s.name from slice s join thread_track t on t.id = track_id"
           " join thread using (utid) order by tid, s.id")
-AUX, AUXTRACE_INFO, AUXTRACE = 11, 70, 71
+AUX, FIRST_OF_PERF, AUXTRACE_INFO, AUXTRACE, COMPRESSED = 11, 64, 70, 71, 81
 
 
 @pytest.fixture(scope="module")
@@ -330,6 +332,35 @@ def test_a_truncated_file_goes_as_far_as_it_can(path, options):
                             for e in recording.events)
         reached.append(len(trace.column(query)))
     assert 0 <= reached[0] < reached[1] < reached[2] < leaves
+
+
+def compress():
+    """Packs the kernel's records, and as in perf -z, leaves perf's own and the packets alone."""
+    data = Path("perf.data").read_bytes()
+    start, size = struct.unpack_from("QQ", data, 40)
+    body, bounds = b"", itertools.pairwise([*records(), (start + size, None)])
+    for is_kernels, group in itertools.groupby(bounds, lambda pair: pair[0][1] < FIRST_OF_PERF):
+        plain = b"".join(data[at:end] for (at, _), (end, _) in group)
+        if is_kernels:
+            frame = subprocess.check_output([need_program("zstd"), "-c"], input=plain)
+            plain = b"".join(struct.pack("IHH", COMPRESSED, 0, 8 + len(part)) + part
+                             for part in (frame[:21], frame[21:]))
+        body += plain
+    features = bytearray(data[start + size:])
+    for at in range(0, 16 * int.from_bytes(data[72:104], "little").bit_count(), 16):
+        offset, = struct.unpack_from("Q", features, at)
+        struct.pack_into("Q", features, at, offset + len(body) - size)
+    Path("perf.data").write_bytes(data[:start] + body + features)
+    patch(48, "Q", len(body))
+
+
+@named({"per-thread": (), "per-cpu": ("--cpus", 2)})
+def test_a_compressed_file_gives_the_same_slices(path, options):
+    recording = Recording(path("threads", *MIXED), "--chunk", 2000, *options)
+    plain = recording.imported().rows(SLICES)
+    compress()
+    assert offsets(COMPRESSED) and min(kind for _, kind in records()) >= FIRST_OF_PERF
+    assert recording.assert_true()[0].rows(SLICES) == plain
 
 
 def test_data_that_the_kernel_dropped_is_a_gap(path):
