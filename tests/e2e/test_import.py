@@ -44,10 +44,13 @@ def assert_agrees(trace):
     found = [((time, s.pid, s.tid, s.cpu), own_frames(s.stack.split(";")))
              for time, s in zip(times, samples(trace), strict=True)]
     assert sum(names[:4] == ["main", "a", "b", "spin"] for _, names in expected) >= 20
+    unjudged = 0
     for (key, ours), (perf_key, theirs) in zip(sorted(found), sorted(expected), strict=True):
         assert key == perf_key
         # perf stops at code with no unwind table, such as the C library's clone3. kymo goes on.
-        assert ours == theirs or (not theirs and ours in (["main"], ["work"])), key
+        assert ours == theirs or (not theirs and ours[0] in ("main", "work")), key
+        unjudged += ours != theirs and len(ours) > 1
+    assert unjudged <= 2
 
 
 @pytest.mark.parametrize("pipe", [False, True], ids=["file", "pipe"])
