@@ -8,6 +8,7 @@ ROOT = Path(__file__).resolve().parents[3]
 TOOLS = ROOT / "tests/tools"
 BUILD = Path(os.environ.get("KYMO_BUILD_DIR", ROOT / "build")).resolve()
 BIN = BUILD / "bin"
+os.environ["KYMO_BUILD_DIR"] = str(BUILD)  # for tools that start in a test's own folder
 
 _cache = (BUILD / "CMakeCache.txt").read_text()
 SANITIZERS = frozenset(re.findall(r"\w+", re.search(r"^KYMO_SANITIZE:\w+=(.*)", _cache, re.M)[1]))
