@@ -94,7 +94,8 @@ def ran(guest):
                 kymo record -c graph.txt -o second -- true 2>second.err
             }
             record graph graph second
-            settings >after
+            # The daemon puts them back once the client has gone.
+            for _ in {1..300}; do settings >after; cmp -s before after && break; sleep 0.1; done
             perfetto --txt -c graph.txt -o killed --background-wait
             grep function_graph /sys/kernel/tracing/current_tracer
             kill -KILL %1
