@@ -58,7 +58,8 @@ def open_ms(rounds: int) -> float:
         wait_until(address)
         found = address()
         assert found
-        with urllib.request.urlopen(found[0]) as response:
+        request = urllib.request.Request(found[0], headers={"Origin": "https://ui.perfetto.dev"})
+        with urllib.request.urlopen(request) as response:
             response.read()
         return (time.perf_counter() - began) * 1e3
 
