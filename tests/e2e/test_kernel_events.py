@@ -93,8 +93,9 @@ def test_scheduling_events_are_never_doubled():
         trace = record("--sources", sources, "-e", "sched/sched_switch", "--", "sleep", 0.05,
                        allow=["mismatched_sched_switch_tids"])
         assert trace.value("select count(*) from sched") > 0
-        assert trace.value("select count(*) - count(distinct ts || ' ' || cpu) from ftrace_event"
-                           " where name = 'sched_switch'") == 0
+        # The mark for a switch that the kernel left out shares the time of the next one.
+        assert trace.value("select count(*) - count(distinct ts || ' ' || cpu || ' ' || utid)"
+                           " from ftrace_event where name = 'sched_switch'") == 0
 
 
 def test_trace_marker_gives_slices():
