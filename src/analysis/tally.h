@@ -24,11 +24,6 @@
         place_ ? KYMO_ARRAY_SLOT(array, place_ - 1) : NULL;            \
     })
 
-#define KYMO_ARRAY_SORT(array, compare)                                                        \
-    ((array)->count                                                                            \
-         ? qsort((array)->items, (array)->count, sizeof(__typeof__(*(array)->items)), compare) \
-         : (void)0)
-
 void *kymo_tally_extend(void *items_pointer, size_t *count, size_t *capacity, size_t index,
                         size_t item_size);
 

@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdlib.h>
 
 #define KYMO_ARRAY(type)        \
     struct {                    \
@@ -25,6 +26,12 @@
 #define KYMO_ARRAY_TRIM(array)                                           \
     kymo_array_trim(&(array)->items, &(array)->capacity, (array)->count, \
                     sizeof(__typeof__(*(array)->items)))
+
+/* qsort() must not be given an empty array's NULL. */
+#define KYMO_ARRAY_SORT(array, compare)                                                        \
+    ((array)->count                                                                            \
+         ? qsort((array)->items, (array)->count, sizeof(__typeof__(*(array)->items)), compare) \
+         : (void)0)
 
 /* `item` points at each item in turn. */
 #define KYMO_ARRAY_FOREACH(item, array)                        \
