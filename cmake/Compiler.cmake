@@ -20,3 +20,15 @@ if(KYMO_SANITIZE)
                         -fno-omit-frame-pointer)
     add_link_options(-fsanitize=${KYMO_SANITIZE})
 endif()
+
+# Root runs the command, on what other users wrote, so it gets Debian's hardening. libkymo's code
+# is left to the flags of whoever builds it.
+function(kymo_harden target)
+    target_compile_options(${target} PRIVATE -fstack-protector-strong)
+    target_link_options(${target} PRIVATE LINKER:-z,relro,-z,now)
+    # The checked functions need the optimiser, and hide calls from sanitizers.
+    if(NOT KYMO_SANITIZE AND NOT CMAKE_C_FLAGS MATCHES _FORTIFY_SOURCE)
+        target_compile_options(${target} PRIVATE
+            "$<$<CONFIG:Release,RelWithDebInfo,MinSizeRel>:-U_FORTIFY_SOURCE;-D_FORTIFY_SOURCE=2>")
+    endif()
+endfunction()

@@ -41,6 +41,7 @@ function(kymo_folder)
         list(FILTER sources EXCLUDE REGEX ${arg_EXCLUDE})
     endif()
     add_library(${target} STATIC ${sources})
+    kymo_harden(${target})
 
     set(view ${PROJECT_BINARY_DIR}/headers/${name})
     get_filename_component(parent ${view}/${folder} DIRECTORY)

@@ -30,5 +30,6 @@ install(DIRECTORY ${pages} TYPE MAN)
 
 # Only scripts/package wants this. As a target, it is linted and gets the project's warnings.
 add_executable(kymo-launcher EXCLUDE_FROM_ALL launcher.c)
+kymo_harden(kymo-launcher)
 target_link_options(kymo-launcher PRIVATE -static-pie)
 set_target_properties(kymo-launcher PROPERTIES POSITION_INDEPENDENT_CODE ON)

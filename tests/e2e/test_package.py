@@ -86,6 +86,14 @@ def assert_has_the_extras(share, zsh_folder):
     assert (share / "doc/kymo/docs/installing.md").is_file()
 
 
+def assert_hardened(path, fortified=True):
+    shown = run("readelf", "--wide", "--program-headers", "--dynamic", "--dyn-syms", path).stdout
+    wanted = [r"GNU_RELRO", r"GNU_STACK .* RW ", r"Flags: NOW PIE"]
+    if fortified:
+        wanted += [r"__stack_chk_fail", r"__snprintf_chk"]
+    assert [pattern for pattern in wanted if not re.search(pattern, shown)] == []
+
+
 def package(kind):
     run(ROOT / "scripts/package", kind, kind, env={"KYMO_BUILD_DIR": BUILD}, timeout=SLOW_S)
     return sorted(Path(kind).resolve().iterdir())
@@ -177,6 +185,11 @@ def test_the_deb_depends_on_each_library_that_kymo_needs(debs):
     assert "libc.so.6" in needed and needed <= files
 
 
+def test_the_debs_command_is_hardened(debs):
+    run("dpkg", "-x", debs[0], "files")
+    assert_hardened("files/usr/bin/kymo")
+
+
 def test_the_debs_install_work_and_purge(debs):
     shutil.copytree(debs[0].parent, "dist")
     write_project()
@@ -255,6 +268,11 @@ def test_the_tarball_installs_as_the_manual_says(tarball):
         cp $prefix/lib/systemd/system/kymo.service /etc/systemd/system/
         {USE_WHAT_IS_INSTALLED}""")
     assert_recorded("trace.pftrace", runs=2)
+
+
+def test_the_tarballs_command_is_hardened(unpacked):
+    assert_hardened(unpacked / "lib/kymo/kymo.bin")
+    assert_hardened(unpacked / "bin/kymo", fortified=False)  # static, so it has no symbols to tell
 
 
 def test_the_tarball_leaves_no_mark_on_a_command(unpacked):
