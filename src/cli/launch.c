@@ -20,11 +20,16 @@ static struct {
     char oom_setting[16]; /* empty while unchanged */
 } inherited;
 
-struct kymo_error *kymo_launch_prepare(int *signal_fd)
+void kymo_launch_raise_descriptor_limit(void)
 {
     getrlimit(RLIMIT_NOFILE, &inherited.files);
     setrlimit(RLIMIT_NOFILE,
               &(struct rlimit){ inherited.files.rlim_max, inherited.files.rlim_max });
+}
+
+struct kymo_error *kymo_launch_prepare(int *signal_fd)
+{
+    kymo_launch_raise_descriptor_limit();
     inherited.on_child = signal(SIGCHLD, SIG_DFL); /* ignoring it would discard the status */
 
     sigset_t signals;

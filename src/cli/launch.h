@@ -18,6 +18,9 @@ struct kymo_launch {
     bool timed_out;
 };
 
+/* To the hard limit. Call it once: launched commands get back the limit that it finds. */
+void kymo_launch_raise_descriptor_limit(void);
+
 /*
  * Raises the limit on descriptors, and blocks the signals that kymo handles: `*signal_fd`
  * reports them (interrupt, quit, terminate, hang-up, child, and the two user signals).

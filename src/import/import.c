@@ -15,7 +15,6 @@
 
 #define RECORDS_PER_FLUSH 65536
 #define TABLE_LIMIT (64 * KYMO_MIB)
-#define MAX_CPUS 8192
 /* A record can miss its round, though by far less than this. */
 #define LATENESS_NS KYMO_SECOND
 
@@ -44,7 +43,7 @@ struct import {
     bool has_switches;
     struct kymo_sched_outlet outlet;
     struct kymo_handovers handovers;
-    struct kymo_handover_cpu cpus[MAX_CPUS];
+    struct kymo_handover_cpu cpus[KYMO_CPUS_MAX];
     struct kymo_pt_recording pt;
     struct kymo_pt_sideband sideband;
     struct kymo_pt_summary pt_summary;
@@ -243,7 +242,7 @@ static void follow_switches(struct import *import, const struct perf_event_attr 
     } else if (!has_cpu) {
         record->cpu = invent_cpu(handovers, record->tid);
     }
-    if (record->cpu < MAX_CPUS)
+    if (record->cpu < KYMO_CPUS_MAX)
         handovers->cpu_limit = KYMO_MAX(handovers->cpu_limit, record->cpu + 1);
     handovers->start_ns = import->first_ns;
     kymo_handovers_apply(handovers, record);

@@ -60,9 +60,7 @@ static void forget(struct replay *replay, size_t count)
 
 static struct kymo_error *deliver(struct replay *replay, uint64_t until_ns)
 {
-    if (!replay->queue.count)
-        return NULL;
-    qsort(replay->queue.items, replay->queue.count, sizeof(struct waiting), by_time);
+    KYMO_ARRAY_SORT(&replay->queue, by_time);
     struct kymo_error *err = NULL;
     size_t done = 0;
     while (!err && done < replay->queue.count && replay->queue.items[done].time_ns <= until_ns) {

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 
 #include "cli/command.h"
+#include "cli/launch.h"
 #include "cli/target_options.h"
 #include "cli/trace_file.h"
 #include "import/import.h"
@@ -58,6 +59,8 @@ static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
     struct kymo_error *err = check_usage(operands);
     if (err)
         return err;
+    /* libipt opens a file whenever it maps it, so each that the trace uses is kept open. */
+    kymo_launch_raise_descriptor_limit();
     const char *path = packets ? packets : operands[0];
     bool is_stdin = strcmp(path, "-") == 0;
     const char *name = is_stdin ? "standard input" : path;

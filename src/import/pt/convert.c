@@ -1,7 +1,6 @@
 #include "import/pt/convert.h"
 
 #include <sched.h>
-#include <sys/resource.h>
 
 #include "import/pt/decode.h"
 #include "import/pt/encode.h"
@@ -49,11 +48,6 @@ static struct kymo_error *decode(struct kymo_pt_conversion *conversion)
     KYMO_AUTO_FREE struct kymo_pt_view *views = calloc(conversion->threads, sizeof(*views));
     if (!views)
         return kymo_error_no_memory();
-    /* libipt opens a file whenever it maps it, so each that the trace uses is kept open. */
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0)
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){ files.rlim_max, files.rlim_max });
-
     conversion->views = views;
     struct kymo_pt_jobs jobs = { conversion->pieces.all.count,
                                  conversion->threads,

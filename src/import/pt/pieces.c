@@ -91,8 +91,7 @@ static bool cut_stream(struct cutter *cutter, struct kymo_pt_stream *stream)
 {
     cutter->stream = stream;
     cutter->first = cutter->pieces->all.count;
-    if (stream->breaks.count)
-        qsort(stream->breaks.items, stream->breaks.count, sizeof(uint64_t), by_value);
+    KYMO_ARRAY_SORT(&stream->breaks, by_value);
     uint64_t position = 0;
     KYMO_ARRAY_FOREACH(end, &stream->breaks) {
         if (!cut_stretch(cutter, position, *end))
@@ -121,7 +120,6 @@ bool kymo_pt_cut(struct kymo_pt_recording *recording, uint64_t piece_size,
     KYMO_ARRAY_FOREACH(stream, &recording->streams)
         if (!cut_stream(&cutter, stream))
             return false;
-    if (out->all.count)
-        qsort(out->all.items, out->all.count, sizeof(struct kymo_pt_piece), by_start);
+    KYMO_ARRAY_SORT(&out->all, by_start);
     return true;
 }
