@@ -55,9 +55,11 @@ OWN_FRAME void usual_work(void)
     compute(MILLISECOND / 5);
 }
 
+/* In parts, since a guest counts as CPU time whatever its host keeps it waiting. */
 OWN_FRAME void hot_function(void)
 {
-    compute(150 * MILLISECOND);
+    for (int i = 0; i < 30; i++)
+        compute(5 * MILLISECOND);
 }
 
 OWN_FRAME void rebuild_index(void)
@@ -191,9 +193,12 @@ int main(int argc, char **argv)
 {
     if (argc < 2)
         return 2;
-    /* Quotas do not hold for real-time threads. */
-    if (strcmp(argv[1], "quota") != 0)
-        take_priority(1);
+    /* A quota may stop any request, so there is just one. It does not hold real-time threads. */
+    if (strcmp(argv[1], "quota") == 0) {
+        serve_slowly(argv[1]);
+        return 0;
+    }
+    take_priority(1);
     if (argc > 2) {
         serve_until_reclaim(argv[2]);
         return 0;
