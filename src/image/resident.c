@@ -2,10 +2,10 @@
 
 #include <string.h>
 
+#include "base/guard.h"
 #include "base/macros.h"
-#include "image/guard.h"
 
-/* Leaves the other half of the process's guarded mappings to pins and other caches. */
+/* Leaves the other half of the process's guarded mappings to pins and to producers. */
 #define MAX_MAPPINGS (KYMO_GUARD_CAPACITY / 2)
 
 void kymo_residents_init(struct kymo_residents *residents, size_t limit)

@@ -1,7 +1,7 @@
 /* The ids of sections, and their shared mappings. */
 #include <inttypes.h>
 
-#include "image/guard.h"
+#include "base/guard.h"
 #include "image/internal.h"
 
 /* A section at a load address, or the extent of the file that such sections share. */
@@ -208,9 +208,10 @@ static struct kymo_error *map_section(const struct kymo_section *section, struct
 
     size_t page = (size_t)getpagesize(), skipped = section->offset % page;
     size_t size = (skipped + section->size + page - 1) & -page;
-    struct kymo_error *err = kymo_guard_map(fd, section->offset - skipped, size, &mapping->guard);
-    if (err)
-        return kymo_error_wrap(err, "cannot read %s", section->binary->path);
+    mapping->guard = kymo_guard_map(fd, section->offset - skipped, size);
+    if (!mapping->guard)
+        return kymo_error_from_errno(errno, "cannot map %zu bytes of %s", size,
+                                     section->binary->path);
     mapping->bytes = mapping->guard->start + skipped;
     mapping->resident.bytes = size;
     mapping->resident.is_mapping = true;
@@ -292,7 +293,7 @@ static inline struct kymo_error *copy_out(const struct kymo_section *section,
     memcpy(bytes, mapping->bytes + skipped, *size);
     /* The copy may have run the guard's signal handler. */
     atomic_signal_fence(memory_order_seq_cst);
-    if (KYMO_UNLIKELY(mapping->guard->truncated))
+    if (KYMO_UNLIKELY(mapping->guard->is_zeroed))
         return kymo_error_format(KYMO_ERROR_INVALID,
                                  "the file of the section at %#" PRIx64 " was truncated",
                                  section->address);

@@ -10,6 +10,7 @@ struct kymo_error *kymo_thread_start(const char *name, void *(*run)(void *), voi
 {
     sigset_t all, previous;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* for base/guard.h: if it were blocked, it would kill */
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     int errnum = pthread_create(out, NULL, run, argument);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);

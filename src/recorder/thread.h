@@ -7,7 +7,7 @@
 
 struct event_base;
 
-/* Starts a named thread that takes no signals. */
+/* Starts a named thread that takes no signals but SIGBUS. */
 struct kymo_error *kymo_thread_start(const char *name, void *(*run)(void *), void *argument,
                                      pthread_t *out);
 

@@ -52,14 +52,9 @@ size_t kymo_pages_file_size(int fd)
     return (size_t)status.st_size;
 }
 
-static uint8_t *page_start(const struct kymo_pages *pages, uint32_t page)
-{
-    return pages->start + (size_t)page * pages->page_size;
-}
-
 static _Atomic uint32_t *word_of(const struct kymo_pages *pages, uint32_t page)
 {
-    return (_Atomic uint32_t *)(void *)page_start(pages, page);
+    return (_Atomic uint32_t *)(void *)kymo_page_start(pages, page);
 }
 
 uint32_t kymo_page_word(const struct kymo_pages *pages, uint32_t page)
@@ -81,6 +76,11 @@ uint32_t kymo_word_chunks(uint32_t word)
     return counts[word >> LAYOUT_SHIFT & 7];
 }
 
+uint32_t kymo_word_of_layout(enum kymo_layout layout)
+{
+    return (uint32_t)layout << LAYOUT_SHIFT;
+}
+
 static uint32_t with_state(uint32_t word, uint32_t index, enum kymo_chunk_state state)
 {
     return (word & ~(3U << 2 * index)) | (uint32_t)state << 2 * index;
@@ -98,8 +98,9 @@ struct kymo_chunk kymo_page_chunk(const struct kymo_pages *pages, uint32_t page,
 {
     uint32_t count = kymo_word_chunks(word);
     uint32_t size = count ? (pages->page_size - PAGE_HEADER_SIZE) / count & ~3U : 0;
-    return (struct kymo_chunk){ page_start(pages, page) + PAGE_HEADER_SIZE + (size_t)index * size,
-                                size, page, index };
+    return (struct kymo_chunk){
+        kymo_page_start(pages, page) + PAGE_HEADER_SIZE + (size_t)index * size, size, page, index
+    };
 }
 
 enum kymo_move kymo_chunk_begin_write(const struct kymo_pages *pages, uint32_t page,
@@ -107,7 +108,7 @@ enum kymo_move kymo_chunk_begin_write(const struct kymo_pages *pages, uint32_t p
 {
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
         uint32_t before = kymo_page_word(pages, page);
-        uint32_t word = before ? before : (uint32_t)layout << LAYOUT_SHIFT;
+        uint32_t word = before ? before : kymo_word_of_layout(layout);
         uint32_t count = word >> LAYOUT_SHIFT == layout ? kymo_word_chunks(word) : 0, index = 0;
         while (index < count && kymo_word_state(word, index) != KYMO_CHUNK_FREE)
             index++;
@@ -155,13 +156,6 @@ enum kymo_move kymo_chunk_end_read(const struct kymo_pages *pages, const struct 
     return move_chunk(pages, chunk, KYMO_CHUNK_BEING_READ, KYMO_CHUNK_FREE);
 }
 
-void kymo_page_clear(const struct kymo_pages *pages, uint32_t page, enum kymo_layout layout)
-{
-    uint32_t word = (uint32_t)layout << LAYOUT_SHIFT;
-    for (uint32_t index = 0; index < kymo_word_chunks(word); index++)
-        memset(kymo_page_chunk(pages, page, word, index).bytes, 0, KYMO_CHUNK_CLEARED);
-}
-
 enum kymo_move kymo_page_begin_read(const struct kymo_pages *pages, uint32_t page, uint32_t *word)
 {
     for (int attempt = 0; attempt < ATTEMPTS; attempt++) {
@@ -181,7 +175,8 @@ enum kymo_move kymo_page_end_read(const struct kymo_pages *pages, uint32_t page)
     uint32_t word = kymo_page_word(pages, page), count = kymo_word_chunks(word);
     if (!count || word != with_all(word, KYMO_CHUNK_BEING_READ))
         return KYMO_MOVE_ILLEGAL;
-    kymo_page_clear(pages, page, word >> LAYOUT_SHIFT & 7);
+    for (uint32_t index = 0; index < count; index++)
+        memset(kymo_page_chunk(pages, page, word, index).bytes, 0, KYMO_CHUNK_CLEARED);
     /* The producer has no legal move on this page, so there is nothing to retry for. */
     return swap(pages, page, word, 0) ? KYMO_MOVE_PAGE_DONE : KYMO_MOVE_ILLEGAL;
 }
@@ -199,11 +194,11 @@ void kymo_page_reclaim(const struct kymo_pages *pages, uint32_t page)
 
 enum kymo_move kymo_page_discard(const struct kymo_pages *pages, uint32_t page)
 {
-    if (!swap(pages, page, 0, with_all(KYMO_LAYOUT_1 << LAYOUT_SHIFT, KYMO_CHUNK_BEING_READ)))
+    if (!swap(pages, page, 0, with_all(kymo_word_of_layout(KYMO_LAYOUT_1), KYMO_CHUNK_BEING_READ)))
         return KYMO_MOVE_ILLEGAL;
     /* MADV_DONTNEED would only unmap a memfd's pages. This punches a hole. */
     size_t kept = (size_t)getpagesize();
     if (kept < pages->page_size)
-        madvise(page_start(pages, page) + kept, pages->page_size - kept, MADV_REMOVE);
+        madvise(kymo_page_start(pages, page) + kept, pages->page_size - kept, MADV_REMOVE);
     return kymo_page_end_read(pages, page);
 }

@@ -66,9 +66,15 @@ int kymo_pages_create_file(const char *name, size_t size);
 /* The size of a memfd, or 0 unless it is sealed so that a mapping of it cannot fault. */
 size_t kymo_pages_file_size(int fd);
 
+static inline uint8_t *kymo_page_start(const struct kymo_pages *pages, uint32_t page)
+{
+    return pages->start + (size_t)page * pages->page_size;
+}
+
 /* A page's word, and what it says. The chunks of a layout that does not exist number 0. */
 uint32_t kymo_page_word(const struct kymo_pages *pages, uint32_t page);
 uint32_t kymo_word_chunks(uint32_t word);
+uint32_t kymo_word_of_layout(enum kymo_layout layout); /* with every chunk free */
 
 static inline enum kymo_chunk_state kymo_word_state(uint32_t word, uint32_t index)
 {
@@ -92,9 +98,6 @@ enum kymo_move kymo_chunk_end_write(const struct kymo_pages *pages, const struct
 enum kymo_move kymo_chunk_begin_read(const struct kymo_pages *pages,
                                      const struct kymo_chunk *chunk);
 enum kymo_move kymo_chunk_end_read(const struct kymo_pages *pages, const struct kymo_chunk *chunk);
-
-/* For the reader of a whole page: zeroes as much of each chunk that `layout` would give it. */
-void kymo_page_clear(const struct kymo_pages *pages, uint32_t page, enum kymo_layout layout);
 
 /*
  * Takes a page that has no chunk being written, all in one move. `*word` is the word from before,

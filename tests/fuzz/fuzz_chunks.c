@@ -50,9 +50,8 @@ static void publish(struct kymo_route *route, struct kymo_block *block)
 static void store(struct scene *scene, uint64_t offset, const void *bytes, size_t size)
 {
     offset %= PAGES * PAGE_BYTES;
-    if (size)
-        memcpy(scene->inlet.pages.start + offset, bytes,
-               KYMO_MIN(size, PAGES * PAGE_BYTES - offset));
+    CHECK(pwrite(scene->inlet.memory.fd, bytes, KYMO_MIN(size, PAGES * PAGE_BYTES - offset),
+                 (off_t)offset) >= 0);
 }
 
 /*

@@ -26,6 +26,8 @@ struct scene {
     struct kymo_producer *producer; /* NULL once it has ended */
     struct kymo_span_drain drain;
     struct kymo_reducer reducer;
+    uint8_t *memory; /* the program's own mapping */
+    struct kymo_pages pages;
     struct kymo_chunk chunk; /* the one being written */
     size_t records;
 };
@@ -49,8 +51,8 @@ static void write_record(struct scene *scene, const struct kymo_wire_field *at)
 
 static void write_step(struct scene *scene, enum step step, const struct kymo_wire_field *at)
 {
-    struct kymo_control *control = scene->producer->control;
-    struct kymo_pages *pages = &scene->producer->pages;
+    struct kymo_control *control = (void *)scene->memory;
+    struct kymo_pages *pages = &scene->pages;
     uint32_t page = at[1].value % KYMO_SHM_PAGES;
     if (step == POKE) {
         fuzz_poke(control, KYMO_SHM_SIZE, at[1].value, at[2].bytes);
@@ -116,6 +118,9 @@ static struct kymo_error *start(struct kymo_source *source)
     KYMO_AUTO_CLOSE int fd = kymo_pages_create_file("fuzz", KYMO_SHM_SIZE);
     struct stat status;
     CHECK(fstat(fd, &status) == 0 && write(fd, &control, sizeof(control)) > 0);
+    scene->memory = mmap(NULL, KYMO_SHM_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    CHECK(kymo_pages_init(&scene->pages, scene->memory + KYMO_PAGES_OFFSET,
+                          KYMO_SHM_SIZE - KYMO_PAGES_OFFSET, KYMO_SHM_PAGE_SIZE));
     struct kymo_terms terms = { .settings = control.settings, .memfd_device = status.st_dev };
     CHECK(kymo_producer_open(fd, &terms, &scene->producer) == KYMO_ATTACH_DONE);
     CHECK(kymo_producer_attach(scene->producer, &terms) == KYMO_ATTACH_DONE);
@@ -135,6 +140,7 @@ static void destroy(struct kymo_source *source)
 {
     struct scene *scene = (struct scene *)source;
     retire(scene);
+    munmap(scene->memory, KYMO_SHM_SIZE);
     free(scene->reducer.async_events.items);
     free(scene->drain.pieces.items);
 }

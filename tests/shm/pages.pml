@@ -285,7 +285,7 @@ inline free_chunk(chunk)
 {
     move_chunk(BEGIN_READ, chunk, COMPLETE, BEING_READ, WAITING, me);
     if
-    :: chunk.layout == WHOLE -> /* kymo_page_clear() */
+    :: chunk.layout == WHOLE -> /* clear_page() */
         store(chunk, CELLS + RECORDING, 0);
         store(chunk, CELLS + WRITER, 0);
         store(chunk, CELLS + SEQUENCE, 0)

@@ -1,7 +1,6 @@
 #include "sources/perfetto/inlet.h"
 
 #include <linux/magic.h>
-#include <sys/mman.h>
 #include <sys/vfs.h>
 
 #include "base/array.h"
@@ -33,21 +32,17 @@ bool kymo_inlet_map(struct kymo_inlet *inlet, int *fd, size_t page_size)
     /* Reading a hole in a file of huge pages can raise SIGBUS. */
     struct statfs system;
     if (!kymo_inlet_shape_is_valid(size, page_size) || fstatfs(*fd, &system) < 0 ||
-        system.f_type != TMPFS_MAGIC)
+        system.f_type != TMPFS_MAGIC || !kymo_foreign_map(&inlet->memory, *fd, size))
         return false;
-    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
-    if (start == MAP_FAILED)
-        return false;
-    inlet->fd = kymo_take_fd(fd);
-    return kymo_pages_init(&inlet->pages, start, size, page_size);
+    *fd = -1;
+    return kymo_pages_init(&inlet->pages, inlet->memory.start, size, page_size);
 }
 
 void kymo_inlet_deinit(struct kymo_inlet *inlet)
 {
-    if (inlet->pages.start) {
-        munmap(inlet->pages.start, kymo_inlet_bytes(inlet));
-        close(inlet->fd);
-    }
+    if (inlet->pages.start)
+        close(inlet->memory.fd);
+    kymo_foreign_unmap(&inlet->memory);
     kymo_map_deinit(&inlet->routes);
     kymo_map_deinit(&inlet->assemblers);
 }
@@ -103,13 +98,19 @@ void kymo_inlet_add_writer(struct kymo_inlet *inlet, uint32_t writer, uint32_t b
         assembler_for(inlet, writer, route);
 }
 
-static struct kymo_chunk_view view_of(const struct kymo_chunk *chunk, bool is_complete)
+/* The payload is not to be read before settle(). A header that is a hole names no writer. */
+static struct kymo_chunk_view view_of(struct kymo_inlet *inlet, const struct kymo_chunk *chunk,
+                                      bool is_complete)
 {
     struct chunk_header *header = (void *)chunk->bytes;
+    /* The two halves may lie in different system pages. */
+    if (!kymo_foreign_is_filled(&inlet->memory, &header->writer, sizeof(uint32_t)))
+        return (struct kymo_chunk_view){ 0 };
     /* Pairs with the SDK's release: the rest of the header, and all fragments but the last. */
     uint16_t word = atomic_load_explicit(&header->fragments_and_flags, memory_order_acquire);
+    bool has_id = kymo_foreign_is_filled(&inlet->memory, &header->id, sizeof(header->id));
     return (struct kymo_chunk_view){
-        .id = atomic_load_explicit(&header->id, memory_order_relaxed),
+        .id = has_id ? atomic_load_explicit(&header->id, memory_order_relaxed) : 0,
         .writer = atomic_load_explicit(&header->writer, memory_order_relaxed),
         .fragments = word & ((1U << FRAGMENT_BITS) - 1),
         .flags = (uint8_t)(word >> FRAGMENT_BITS),
@@ -118,20 +119,33 @@ static struct kymo_chunk_view view_of(const struct kymo_chunk *chunk, bool is_co
     };
 }
 
+/* The unwritten end of a chunk may be a hole. */
+static const struct kymo_chunk_view *settle(struct kymo_inlet *inlet, struct kymo_chunk_view *view,
+                                            uint8_t spare[PAGE_BYTES_MAX])
+{
+    size_t size = kymo_cursor_left(&view->payload);
+    view->payload =
+        kymo_cursor_over(kymo_foreign_read(&inlet->memory, view->payload.at, size, spare), size);
+    return view;
+}
+
 static bool move_chunk(struct kymo_inlet *inlet, const Kymo__Pb__Commit__Move *move,
                        struct kymo_route *route)
 {
-    uint32_t word = move->page < inlet->pages.count ? kymo_page_word(&inlet->pages, move->page) : 0;
+    uint32_t word = move->page < inlet->pages.count
+                        ? kymo_foreign_page_word(&inlet->memory, &inlet->pages, move->page)
+                        : 0;
     if (move->chunk >= kymo_word_chunks(word))
         return false;
     struct kymo_chunk chunk = kymo_page_chunk(&inlet->pages, move->page, word, move->chunk);
     if (!kymo_moved(kymo_chunk_begin_read(&inlet->pages, &chunk)))
         return false;
 
-    struct kymo_chunk_view view = view_of(&chunk, true);
+    uint8_t spare[PAGE_BYTES_MAX];
+    struct kymo_chunk_view view = view_of(inlet, &chunk, true);
     struct kymo_assembler *assembler = route ? assembler_for(inlet, view.writer, route) : NULL;
     if (assembler)
-        kymo_assembler_commit(assembler, &view);
+        kymo_assembler_commit(assembler, settle(inlet, &view, spare));
     else if (route)
         kymo_route_lose(route, view.fragments);
     return kymo_moved(kymo_chunk_end_read(&inlet->pages, &chunk)) && assembler;
@@ -166,12 +180,12 @@ void kymo_inlet_commit(struct kymo_inlet *inlet, const Kymo__Pb__Commit *commit)
         patch_chunk(inlet, commit->patched[i]);
 }
 
-/* Looking at a page that the producer never touched would allocate it. */
+/* Each look at a page that the producer never touched takes a system call. */
 static uint32_t count_touched_pages(struct kymo_inlet *inlet)
 {
     off_t page_size = inlet->pages.page_size;
     while (inlet->pages_touched < inlet->pages.count) {
-        off_t data = lseek(inlet->fd, inlet->pages_touched * page_size, SEEK_DATA);
+        off_t data = lseek(inlet->memory.fd, inlet->pages_touched * page_size, SEEK_DATA);
         if (data < 0)
             break;
         inlet->pages_touched = (uint32_t)(data / page_size) + 1;
@@ -196,13 +210,13 @@ void kymo_inlet_scrape(struct kymo_inlet *inlet, bool producer_is_gone)
     KYMO_ARRAY(struct found) found = { 0 };
     uint32_t pages = inlet->assemblers.count ? count_touched_pages(inlet) : 0;
     for (uint32_t page = 0; page < pages; page++) {
-        uint32_t word = kymo_page_word(&inlet->pages, page);
+        uint32_t word = kymo_foreign_page_word(&inlet->memory, &inlet->pages, page);
         for (uint32_t index = 0; index < kymo_word_chunks(word); index++) {
             enum kymo_chunk_state state = kymo_word_state(word, index);
             if (state != KYMO_CHUNK_BEING_WRITTEN && state != KYMO_CHUNK_COMPLETE)
                 continue;
             struct kymo_chunk chunk = kymo_page_chunk(&inlet->pages, page, word, index);
-            struct found item = { .view = view_of(&chunk, state == KYMO_CHUNK_COMPLETE) };
+            struct found item = { .view = view_of(inlet, &chunk, state == KYMO_CHUNK_COMPLETE) };
             item.assembler = kymo_map_get(&inlet->assemblers, item.view.writer);
             if (!item.assembler)
                 continue;
@@ -213,8 +227,9 @@ void kymo_inlet_scrape(struct kymo_inlet *inlet, bool producer_is_gone)
     }
     if (found.count)
         qsort(found.items, found.count, sizeof(*found.items), compare_views);
+    uint8_t spare[PAGE_BYTES_MAX];
     KYMO_ARRAY_FOREACH(item, &found)
-        (producer_is_gone ? kymo_assembler_salvage : kymo_assembler_scrape)(item->assembler,
-                                                                            &item->view);
+        (producer_is_gone ? kymo_assembler_salvage : kymo_assembler_scrape)(
+            item->assembler, settle(inlet, &item->view, spare));
     free(found.items);
 }

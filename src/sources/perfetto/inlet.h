@@ -8,7 +8,7 @@
 
 #include "base/map.h"
 #include "port.pb-c.h"
-#include "shm/pages.h"
+#include "recorder/foreign_memory.h"
 #include "sources/perfetto/assembler.h"
 
 /* A writer holds a page even while idle, so the default serves 1,024 threads. */
@@ -19,8 +19,8 @@
 
 /* A zeroed inlet has no memory yet. */
 struct kymo_inlet {
+    struct kymo_foreign_memory memory; /* with a descriptor that the inlet owns */
     struct kymo_pages pages;
-    int fd;
     uint32_t pages_touched;
     struct kymo_map routes;        /* by the id of their buffer */
     struct kymo_map assemblers;    /* by writer */

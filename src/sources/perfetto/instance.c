@@ -84,7 +84,7 @@ static bool provide_memory(struct kymo_client *client, const struct kymo_port_re
     KYMO_AUTO_CLOSE int fd = kymo_pages_create_file("kymo-perfetto", size);
     if (!kymo_inlet_map(&client->inlet, &fd, page_size))
         return false;
-    send_memory(client, client->inlet.fd);
+    send_memory(client, client->inlet.memory.fd);
     return true;
 }
 

@@ -31,14 +31,24 @@ struct kymo_piece {
     union progress before; /* of its writer */
 };
 
+/* If the page is split next, a header that is yet to be written must not show old records. */
+static void clear_page(struct kymo_producer *producer, uint32_t page)
+{
+    uint32_t split = kymo_word_of_layout(KYMO_LAYOUT_14);
+    for (uint32_t index = 0; index < kymo_word_chunks(split); index++) {
+        uint8_t *bytes = kymo_page_chunk(&producer->pages, page, split, index).bytes;
+        if (kymo_foreign_is_filled(&producer->memory, bytes, KYMO_CHUNK_CLEARED))
+            memset(bytes, 0, KYMO_CHUNK_CLEARED);
+    }
+}
+
 static void free_chunk(struct kymo_producer *producer, const struct kymo_chunk *chunk)
 {
     /* A producer that keeps to the protocol runs out of moves on a page before we run out of tries.
      */
     bool is_taken = kymo_moved(kymo_chunk_begin_read(&producer->pages, chunk));
-    /* If the page is split next, a header that is yet to be written must not show old records. */
     if (is_taken && chunk->size > KYMO_SHM_PAGE_SIZE / 2)
-        kymo_page_clear(&producer->pages, chunk->page, KYMO_LAYOUT_14);
+        clear_page(producer, chunk->page);
     if (!is_taken || !kymo_moved(kymo_chunk_end_read(&producer->pages, chunk)))
         producer->is_damaged = true;
 }
@@ -69,7 +79,7 @@ static size_t list_chunks(struct kymo_producer *producer, struct kymo_span_drain
     size_t complete_bytes = 0;
     drain->pieces.count = producer->pages_in_use = 0;
     for (uint32_t page = 0; page < limit; page++) {
-        uint32_t word = kymo_page_word(&producer->pages, page);
+        uint32_t word = kymo_foreign_page_word(&producer->memory, &producer->pages, page);
         if (!word)
             continue;
         if (!kymo_word_chunks(word))
@@ -95,7 +105,9 @@ static void identify(struct kymo_producer *producer, struct kymo_span_drain *dra
         const struct kymo_chunk_header *header = kymo_chunk_header(&piece->chunk);
         bool was_complete = is_complete(producer, &piece->chunk);
         /* Pairs with the release in the producer's next_chunk(). */
-        uint32_t recording = atomic_load_explicit(&header->recording, memory_order_acquire);
+        uint32_t recording = kymo_foreign_is_filled(&producer->memory, header, sizeof(*header))
+                                 ? atomic_load_explicit(&header->recording, memory_order_acquire)
+                                 : 0;
         if (recording == producer->recording) {
             piece->writer = header->writer;
             piece->sequence = header->sequence;
@@ -246,6 +258,8 @@ bool kymo_producer_drain(struct kymo_producer *producer, struct kymo_span_drain 
 {
     uint64_t now_ns = kymo_clock_now();
     size_t complete_bytes = list_chunks(producer, drain);
+    if (kymo_foreign_is_cut_off(&producer->memory))
+        producer->is_damaged = true;
     drain->complete_bytes = KYMO_MAX(drain->complete_bytes, complete_bytes);
     if (!is_last && ((!everything && complete_bytes < WORTH_COPYING_BYTES) ||
                      producer->queued_bytes > QUEUED_BYTES_MAX))
@@ -289,6 +303,9 @@ void kymo_producer_sweep(struct kymo_producer *producer, uint64_t now_ns)
         uint8_t *age = &producer->page_age[page];
         if (*age && ++*age > SWEEPS_UNTIL_IDLE + 1) {
             kymo_page_discard(&producer->pages, page);
+            kymo_foreign_forget(&producer->memory,
+                                kymo_page_start(&producer->pages, page) + KYMO_FOREIGN_UNIT,
+                                KYMO_SHM_PAGE_SIZE - KYMO_FOREIGN_UNIT);
             *age = 0;
         }
     }

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <stdio.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 
 static enum kymo_attach map_memory(struct kymo_producer *producer, int fd)
@@ -26,14 +25,11 @@ static enum kymo_attach map_memory(struct kymo_producer *producer, int fd)
     if (size != KYMO_SHM_SIZE)
         return KYMO_ATTACH_NOT_OURS;
 
-    uint8_t *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, producer->fd, 0);
-    if (memory == MAP_FAILED)
+    if (!kymo_foreign_map(&producer->memory, producer->fd, size))
         return KYMO_ATTACH_FAILED;
+    uint8_t *memory = producer->memory.start;
     producer->control = (struct kymo_control *)(void *)memory;
     producer->inner_pid = producer->control->pid;
-    /* A child that held the mapping would hold the recorder's lock. */
-    madvise(memory, size, MADV_DONTFORK);
-    madvise(memory, size, MADV_DONTDUMP);
     kymo_pages_init(&producer->pages, memory + KYMO_PAGES_OFFSET, size - KYMO_PAGES_OFFSET,
                     KYMO_SHM_PAGE_SIZE);
     return KYMO_ATTACH_DONE;
@@ -127,8 +123,7 @@ void kymo_producer_destroy(struct kymo_producer *producer)
     if (!producer)
         return;
     kymo_producer_shut(producer);
-    if (producer->control)
-        munmap(producer->control, KYMO_SHM_SIZE);
+    kymo_foreign_unmap(&producer->memory);
     kymo_close_fd(&producer->fd);
     kymo_map_deinit(&producer->writers);
     if (producer->process)

@@ -9,6 +9,7 @@
 #include <sys/queue.h>
 
 #include "base/map.h"
+#include "recorder/foreign_memory.h"
 #include "sources/spans/block.h"
 
 /* What a recorder asks of its producers. */
@@ -26,6 +27,7 @@ struct kymo_producer {
     uid_t user;
     uint32_t recording;
     bool is_ours_from_birth; /* so no chunk is of another recording */
+    struct kymo_foreign_memory memory;
     struct kymo_control *control;
     struct kymo_pages pages;
     atomic_size_t queued_bytes;  /* drained and not yet reduced */

@@ -1,5 +1,6 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include "sources/spans/producer.h"
 #include "unit.h"
@@ -9,16 +10,20 @@ enum {
     WORDS = 3000,
 };
 
-static void write_chunk(struct kymo_producer *producer, uint32_t sequence)
+/* The program's own mapping. */
+static struct kymo_control *control;
+static struct kymo_pages pages;
+
+static void write_chunk(uint32_t sequence)
 {
     struct kymo_chunk chunk;
-    assert_true(
-        kymo_moved(kymo_chunk_begin_write(&producer->pages, sequence, KYMO_LAYOUT_1, &chunk)));
+    assert_true(kymo_moved(kymo_chunk_begin_write(&pages, sequence, KYMO_LAYOUT_1, &chunk)));
+    memset(chunk.bytes, 1, sizeof(struct kymo_chunk_header) + WORDS * sizeof(uint64_t));
     *kymo_chunk_header(&chunk) = (struct kymo_chunk_header){ .recording = RECORDING,
                                                              .sequence = sequence,
                                                              .committed = WORDS };
-    assert_true(kymo_moved(kymo_chunk_end_write(&producer->pages, &chunk)));
-    producer->control->pages_touched = sequence + 1;
+    assert_true(kymo_moved(kymo_chunk_end_write(&pages, &chunk)));
+    control->pages_touched = sequence + 1;
 }
 
 /* Returns the words that were drained. */
@@ -53,64 +58,109 @@ static size_t drain_without_memory(struct kymo_producer *producer, struct kymo_s
     return words;
 }
 
-static void set_up(struct kymo_producer *producer, struct kymo_span_drain *drain)
+static struct kymo_producer *set_up(struct kymo_span_drain *drain)
 {
-    uint8_t *memory =
-        mmap(NULL, KYMO_SHM_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    *producer = (struct kymo_producer){ .recording = RECORDING,
-                                        .is_ours_from_birth = true,
-                                        .control = (void *)memory };
-    assert_true(kymo_pages_init(&producer->pages, memory + KYMO_PAGES_OFFSET,
+    KYMO_AUTO_CLOSE int fd = kymo_pages_create_file("test", KYMO_SHM_SIZE);
+    uint8_t *memory = mmap(NULL, KYMO_SHM_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    assert_true(kymo_pages_init(&pages, memory + KYMO_PAGES_OFFSET,
                                 KYMO_SHM_SIZE - KYMO_PAGES_OFFSET, KYMO_SHM_PAGE_SIZE));
+    control = (void *)memory;
+    *control = (struct kymo_control){ .recording = RECORDING, .version = KYMO_PROTOCOL_VERSION };
+
+    struct stat status;
+    assert_int_equal(fstat(fd, &status), 0);
+    struct kymo_terms terms = { .memfd_device = status.st_dev };
+    struct kymo_producer *producer;
+    assert_int_equal(kymo_producer_open(fd, &terms, &producer), KYMO_ATTACH_DONE);
+    assert_int_equal(kymo_producer_attach(producer, &terms), KYMO_ATTACH_DONE);
     *drain = (struct kymo_span_drain){ .tick_source = KYMO_TICKS_BOOTTIME };
     kymo_timeline_add(&drain->timeline, (struct kymo_clock_pair){ 1, 1, 0 });
+    return producer;
 }
 
 static void tear_down(struct kymo_producer *producer, struct kymo_span_drain *drain)
 {
-    kymo_map_deinit(&producer->writers);
+    kymo_producer_destroy(producer);
     free(drain->pieces.items);
-    munmap(producer->control, KYMO_SHM_SIZE);
+    munmap(control, KYMO_SHM_SIZE);
+}
+
+static long allocated_bytes(const struct kymo_producer *producer)
+{
+    struct stat status;
+    assert_int_equal(fstat(producer->fd, &status), 0);
+    return status.st_blocks * 512;
 }
 
 static void test_chunks_wait_while_the_recorder_has_no_memory(KYMO_UNUSED void **state)
 {
-    struct kymo_producer producer;
     struct kymo_span_drain drain;
-    set_up(&producer, &drain);
+    struct kymo_producer *producer = set_up(&drain);
 
-    write_chunk(&producer, 0);
-    assert_int_equal(drain_words(&producer, &drain), WORDS);
-    write_chunk(&producer, 1);
-    write_chunk(&producer, 2);
+    write_chunk(0);
+    assert_int_equal(drain_words(producer, &drain), WORDS);
+    write_chunk(1);
+    write_chunk(2);
     /* A sanitizer's allocator dies rather than fail. */
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-    assert_int_equal(drain_without_memory(&producer, &drain), 0);
+    assert_int_equal(drain_without_memory(producer, &drain), 0);
 #else
     (void)drain_without_memory;
 #endif
-    assert_int_equal(drain_words(&producer, &drain), 2 * WORDS);
-    assert_false(producer.is_damaged);
-    tear_down(&producer, &drain);
+    assert_int_equal(drain_words(producer, &drain), 2 * WORDS);
+    assert_false(producer->is_damaged);
+    tear_down(producer, &drain);
 }
 
 static void test_old_records_are_not_taken_for_a_header(KYMO_UNUSED void **state)
 {
-    struct kymo_producer producer;
     struct kymo_span_drain drain;
-    set_up(&producer, &drain);
-    memset(producer.pages.start + 64, 1, KYMO_SHM_PAGE_SIZE - 64);
-    write_chunk(&producer, 0);
-    assert_int_equal(drain_words(&producer, &drain), WORDS);
+    struct kymo_producer *producer = set_up(&drain);
+    memset(pages.start + 64, 1, KYMO_SHM_PAGE_SIZE - 64);
+    write_chunk(0);
+    assert_int_equal(drain_words(producer, &drain), WORDS);
 
     /* Each writer stops just after it has taken its chunk. */
     struct kymo_chunk chunk;
     for (int i = 0; i < 14; i++)
-        assert_true(kymo_moved(kymo_chunk_begin_write(&producer.pages, 0, KYMO_LAYOUT_14, &chunk)));
-    assert_int_equal(drain_words(&producer, &drain), 0);
-    assert_int_equal(producer.pages_in_use, 1);
-    assert_false(producer.is_damaged);
-    tear_down(&producer, &drain);
+        assert_true(kymo_moved(kymo_chunk_begin_write(&pages, 0, KYMO_LAYOUT_14, &chunk)));
+    assert_int_equal(drain_words(producer, &drain), 0);
+    assert_int_equal(producer->pages_in_use, 1);
+    assert_false(producer->is_damaged);
+    tear_down(producer, &drain);
+}
+
+static void test_pages_that_the_program_left_alone_stay_unallocated(KYMO_UNUSED void **state)
+{
+    struct kymo_span_drain drain;
+    struct kymo_producer *producer = set_up(&drain);
+    write_chunk(0);
+    struct kymo_chunk chunk;
+    for (int i = 0; i < 14; i++)
+        assert_true(kymo_moved(kymo_chunk_begin_write(&pages, 1, KYMO_LAYOUT_14, &chunk)));
+    control->pages_touched = KYMO_SHM_PAGES;
+
+    long before = allocated_bytes(producer);
+    assert_int_equal(drain_words(producer, &drain), WORDS);
+    assert_int_equal(allocated_bytes(producer), before);
+    assert_false(producer->is_damaged);
+    tear_down(producer, &drain);
+}
+
+static void test_records_in_a_hole_cut_the_program_off(KYMO_UNUSED void **state)
+{
+    if (getpagesize() >= KYMO_SHM_PAGE_SIZE / 2)
+        skip();
+    struct kymo_span_drain drain;
+    struct kymo_producer *producer = set_up(&drain);
+    write_chunk(0);
+    assert_int_equal(madvise(pages.start + getpagesize(), getpagesize(), MADV_REMOVE), 0);
+
+    long before = allocated_bytes(producer);
+    drain_words(producer, &drain);
+    assert_int_equal(allocated_bytes(producer), before);
+    assert_true(producer->is_damaged);
+    tear_down(producer, &drain);
 }
 
 int main(void)
@@ -118,6 +168,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_chunks_wait_while_the_recorder_has_no_memory),
         cmocka_unit_test(test_old_records_are_not_taken_for_a_header),
+        cmocka_unit_test(test_pages_that_the_program_left_alone_stay_unallocated),
+        cmocka_unit_test(test_records_in_a_hole_cut_the_program_off),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

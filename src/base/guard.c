@@ -1,9 +1,11 @@
-#include "image/guard.h"
+#include "base/guard.h"
 
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+
+#include "base/error.h"
 
 /* A fixed table, so that the handler can search it with no lock. */
 static struct kymo_guard guards[KYMO_GUARD_CAPACITY];
@@ -12,6 +14,11 @@ static struct kymo_guard *free_guards;
 static struct sigaction previous_action;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
+static int protection(bool is_shared)
+{
+    return is_shared ? PROT_READ | PROT_WRITE : PROT_READ;
+}
+
 static bool repair(uintptr_t address)
 {
     for (struct kymo_guard *guard = guards; guard < guards + guards_used; guard++) {
@@ -19,11 +26,11 @@ static bool repair(uintptr_t address)
         size_t size = guard->size;
         if (!start || address - (uintptr_t)start >= size || guard->start != start)
             continue;
-        size_t kept = (address - (uintptr_t)start) & -(size_t)getpagesize();
-        guard->truncated = true;
+        size_t kept = guard->is_shared ? 0 : (address - (uintptr_t)start) & -(size_t)getpagesize();
+        guard->is_zeroed = true;
         /* The bare system call: a sanitizer would count mmap() as a write to the pages. */
-        return syscall(SYS_mmap, start + kept, size - kept, PROT_READ,
-                       MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != -1;
+        return syscall(SYS_mmap, start + kept, size - kept, protection(guard->is_shared),
+                       MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != -1;
     }
     return false;
 }
@@ -54,23 +61,33 @@ static struct kymo_guard *take_guard(void)
     return guard;
 }
 
-struct kymo_error *kymo_guard_map(int fd, uint64_t offset, size_t size, struct kymo_guard **out)
+static struct kymo_guard *map(int fd, uint64_t offset, size_t size, bool is_shared)
 {
-    void *start = mmap(NULL, size, PROT_READ, MAP_PRIVATE, fd, (off_t)offset);
+    void *start = mmap(NULL, size, protection(is_shared), is_shared ? MAP_SHARED : MAP_PRIVATE, fd,
+                       (off_t)offset);
     if (start == MAP_FAILED)
-        return kymo_error_from_errno(errno, "cannot map %zu bytes", size);
-
+        return NULL;
     struct kymo_guard *guard = take_guard();
     if (!guard) {
         munmap(start, size);
-        return kymo_error_format(KYMO_ERROR_LIMIT, "%d sections are mapped or pinned; unpin some",
-                                 KYMO_GUARD_CAPACITY);
+        errno = ENOMEM; /* as the kernel says at its own limit */
+        return NULL;
     }
-    guard->truncated = false;
+    guard->is_shared = is_shared;
+    guard->is_zeroed = false;
     guard->size = size;
     guard->start = start;
-    *out = guard;
-    return NULL;
+    return guard;
+}
+
+struct kymo_guard *kymo_guard_map(int fd, uint64_t offset, size_t size)
+{
+    return map(fd, offset, size, false);
+}
+
+struct kymo_guard *kymo_guard_map_shared(int fd, size_t size)
+{
+    return map(fd, 0, size, true);
 }
 
 void kymo_guard_unmap(struct kymo_guard *guard)
