@@ -3,9 +3,15 @@
 
 #include "analysis/summary.h"
 
+struct kymo_sampled_span {
+    uint64_t begin_ns;
+    uint32_t track;
+    uint32_t duration; /* its place among the durations */
+};
+
 struct kymo_span_tally {
     KYMO_ARRAY(uint64_t) durations;
-    KYMO_ARRAY(struct kymo_occurrence) sample; /* a random few, from which to pick a typical one */
+    KYMO_ARRAY(struct kymo_sampled_span) sample; /* a random few, to pick a typical one from */
 };
 
 enum kymo_counter_role {
@@ -47,8 +53,9 @@ struct kymo_collector {
     struct kymo_summary *summary;
     KYMO_ARRAY(uint32_t) span_places; /* by name: an index in `spans`, plus one */
     KYMO_ARRAY(struct kymo_span_tally) spans;
-    KYMO_ARRAY(struct kymo_counter_tally) counters; /* by track */
-    KYMO_ARRAY(struct kymo_memory_tally) memory;    /* by process */
+    KYMO_ARRAY(uint32_t) counter_places; /* by track: an index in `counters`, plus one */
+    KYMO_ARRAY(struct kymo_counter_tally) counters;
+    KYMO_ARRAY(struct kymo_memory_tally) memory; /* by process */
     KYMO_ARRAY(struct kymo_thread_tally) threads;
     struct kymo_map wait_places, source_places;
     uint64_t random, available_step_ns;

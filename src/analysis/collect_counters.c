@@ -124,7 +124,11 @@ bool kymo_collect_counter(struct kymo_collector *collector, const struct kymo_tr
 {
     struct kymo_summary *summary = collector->summary;
     const struct kymo_trace_track *track = event->track;
-    struct kymo_counter_tally *tally = KYMO_ARRAY_SLOT(&collector->counters, track->index);
+    uint32_t *place = KYMO_ARRAY_SLOT(&collector->counter_places, track->index);
+    if (place && !*place)
+        *place = (uint32_t)collector->counters.count + 1;
+    struct kymo_counter_tally *tally =
+        place ? KYMO_ARRAY_SLOT(&collector->counters, *place - 1) : NULL;
     if (!tally)
         return false;
     if (!(event->value >= 0 && event->value < VALUE_LIMIT))

@@ -2,6 +2,8 @@
 #include "analysis/collect.h"
 
 #define SAMPLE_SIZE 64
+/* Sorting this many durations is quicker than counting their digits. */
+#define FEW_DURATIONS 64
 
 static inline uint64_t random_below(struct kymo_collector *collector, uint64_t bound)
 {
@@ -46,13 +48,16 @@ bool kymo_collect_span(struct kymo_collector *collector, const struct kymo_slice
     row->count++;
     row->total_ns += kymo_occurrence_length(&instance);
     row->self_ns += slice->self_ns;
+    row->max_ns = KYMO_MAX(row->max_ns, kymo_occurrence_length(&instance));
+    struct kymo_sampled_span sampled = { slice->begin_ns, slice->track->index,
+                                         (uint32_t)tally->durations.count };
     if (row->count <= SAMPLE_SIZE) {
-        if (!KYMO_ARRAY_PUSH(&tally->sample, instance))
+        if (!KYMO_ARRAY_PUSH(&tally->sample, sampled))
             return false;
     } else {
         uint64_t replaced = random_below(collector, row->count);
         if (replaced < SAMPLE_SIZE)
-            tally->sample.items[replaced] = instance;
+            tally->sample.items[replaced] = sampled;
     }
     return KYMO_ARRAY_PUSH(&tally->durations, kymo_occurrence_length(&instance));
 }
@@ -73,32 +78,53 @@ static uint64_t value_at_rank(const uint64_t *values, size_t count, size_t rank,
     return prefix;
 }
 
-static uint64_t percentile(const struct kymo_span_row *row, const uint64_t *values, size_t percent)
+static size_t rank_of(size_t count, size_t percent)
 {
-    return value_at_rank(values, row->count, (row->count * percent + 99) / 100 - 1, row->max_ns);
+    return (count * percent + 99) / 100 - 1;
 }
 
-static bool finish_row(struct kymo_span_row *row, const struct kymo_span_tally *tally)
+static void find_percentiles(struct kymo_span_row *row, const uint64_t *values)
+{
+    size_t median = rank_of(row->count, 50), tail = rank_of(row->count, 99);
+    if (row->count > FEW_DURATIONS) {
+        row->p50_ns = value_at_rank(values, row->count, median, row->max_ns);
+        row->p99_ns = value_at_rank(values, row->count, tail, row->max_ns);
+        return;
+    }
+    uint64_t sorted[FEW_DURATIONS] = { 0 };
+    for (size_t i = 0; i < row->count; i++) {
+        size_t at = i;
+        for (; at && sorted[at - 1] > values[i]; at--)
+            sorted[at] = sorted[at - 1];
+        sorted[at] = values[i];
+    }
+    row->p50_ns = sorted[median];
+    row->p99_ns = sorted[tail];
+}
+
+static void find_typical(struct kymo_span_row *row, const struct kymo_span_tally *tally,
+                         const struct kymo_trace *trace)
+{
+    uint64_t nearest = UINT64_MAX;
+    KYMO_ARRAY_FOREACH(sampled, &tally->sample) {
+        uint64_t ns = tally->durations.items[sampled->duration];
+        uint64_t distance = KYMO_MAX(ns, row->p50_ns) - KYMO_MIN(ns, row->p50_ns);
+        if (distance < nearest) {
+            nearest = distance;
+            row->typical =
+                (struct kymo_occurrence){ trace->tracks.items[sampled->track], sampled->begin_ns,
+                                          sampled->begin_ns + ns, true };
+        }
+    }
+}
+
+static bool add_histogram(struct kymo_span_row *row, const struct kymo_span_tally *tally)
 {
     row->histogram = calloc(1, sizeof(*row->histogram));
     if (!row->histogram)
         return false;
-    KYMO_ARRAY_FOREACH(ns, &tally->durations) {
+    KYMO_ARRAY_FOREACH(ns, &tally->durations)
         kymo_histogram_add(row->histogram, *ns);
-        row->max_ns = KYMO_MAX(row->max_ns, *ns);
-    }
-    row->p50_ns = percentile(row, tally->durations.items, 50);
-    row->p99_ns = percentile(row, tally->durations.items, 99);
-
-    uint64_t nearest = UINT64_MAX;
-    KYMO_ARRAY_FOREACH(instance, &tally->sample) {
-        uint64_t ns = kymo_occurrence_length(instance);
-        uint64_t distance = KYMO_MAX(ns, row->p50_ns) - KYMO_MIN(ns, row->p50_ns);
-        if (distance < nearest) {
-            nearest = distance;
-            row->typical = *instance;
-        }
-    }
     return true;
 }
 
@@ -119,10 +145,19 @@ static int by_weight(const void *left, const void *right)
 bool kymo_collect_finish_spans(struct kymo_collector *collector)
 {
     struct kymo_summary *summary = collector->summary;
-    for (size_t i = 0; i < summary->spans.count; i++)
-        if (summary->spans.items[i].count &&
-            !finish_row(&summary->spans.items[i], &collector->spans.items[i]))
-            return false;
+    for (size_t i = 0; i < summary->spans.count; i++) {
+        struct kymo_span_row *row = &summary->spans.items[i];
+        if (row->count) {
+            find_percentiles(row, collector->spans.items[i].durations.items);
+            find_typical(row, &collector->spans.items[i], &summary->trace);
+        }
+    }
     KYMO_ARRAY_SORT(&summary->spans, by_weight);
+    for (size_t i = 0; i < KYMO_MIN(summary->spans.count, KYMO_SPAN_HISTOGRAMS); i++) {
+        struct kymo_span_row *row = &summary->spans.items[i];
+        size_t place = collector->span_places.items[row->name];
+        if (row->count && !add_histogram(row, &collector->spans.items[place - 1]))
+            return false;
+    }
     return true;
 }

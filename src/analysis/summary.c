@@ -296,6 +296,7 @@ static void collector_deinit(struct kymo_collector *collector)
     free(collector->spans.items);
     free(collector->span_places.items);
     free(collector->counters.items);
+    free(collector->counter_places.items);
     free(collector->memory.items);
     free(collector->threads.items);
     kymo_map_deinit(&collector->wait_places);

@@ -85,12 +85,14 @@ struct kymo_process_row {
 };
 
 #define KYMO_SLOWEST 3
+/* A histogram is larger than all else about a span, so only the first rows have one. */
+#define KYMO_SPAN_HISTOGRAMS 200
 
 /* All but `unfinished` and `slowest` are of finished spans. Percentiles are by nearest rank. */
 struct kymo_span_row {
     kymo_string_id name;
     uint64_t count, unfinished, total_ns, self_ns, p50_ns, p99_ns, max_ns;
-    struct kymo_histogram *histogram;             /* NULL if none finished */
+    struct kymo_histogram *histogram;             /* or NULL */
     struct kymo_occurrence slowest[KYMO_SLOWEST]; /* those with a track */
     struct kymo_occurrence typical;               /* one near the median, if it has a track */
 };

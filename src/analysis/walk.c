@@ -13,10 +13,9 @@ struct slice_stack {
     struct kymo_buffer arguments; /* of the open slices */
 };
 
-struct track_state {
-    /* NULL while nothing is open, since each async span has a track that is never used again. */
-    struct slice_stack *stack;
-    double held_value; /* a counter's, from before the window */
+/* What a track did before the window. */
+struct track_past {
+    double held_value; /* a counter's */
     uint64_t last_begin_ns;
     uint32_t begins; /* at that time */
     bool holds_value;
@@ -39,7 +38,9 @@ struct walk {
     bool has_started, in_window;
     uint64_t scheduling_from_ns;
     kymo_string_id recorder, wait, reclaim, life; /* categories */
-    KYMO_ARRAY(struct track_state) tracks;
+    /* By track. NULL while nothing is open, since an async span's track is never used again. */
+    KYMO_ARRAY(struct slice_stack *) stacks;
+    KYMO_ARRAY(struct track_past) pasts; /* by track */
     KYMO_ARRAY(struct slice_stack *) spare_stacks;
     KYMO_ARRAY(struct thread_state) threads;
     KYMO_ARRAY(struct kymo_trace_thread *) running; /* by CPU */
@@ -104,7 +105,7 @@ static struct kymo_error *visit_reclaim(struct walk *walk, const struct kymo_sli
 static inline struct kymo_error *close_slice(struct walk *walk, struct kymo_trace_track *track,
                                              uint64_t end_ns, bool finished)
 {
-    struct slice_stack **stack = &walk->tracks.items[track->index].stack, *state = *stack;
+    struct slice_stack **stack = &walk->stacks.items[track->index], *state = *stack;
     const struct open_slice *open = &state->open.items[--state->open.count];
     end_ns = KYMO_MAX(end_ns, open->begin_ns);
     uint64_t duration_ns = end_ns - open->begin_ns;
@@ -140,25 +141,37 @@ static inline struct kymo_error *close_slice(struct walk *walk, struct kymo_trac
     return walk->visitor.slice(walk->context, &slice);
 }
 
-static inline bool has_open_slice(const struct track_state *state)
+static inline bool has_open_slice(const struct slice_stack *stack)
 {
-    return state->stack && state->stack->open.count;
+    return stack && stack->open.count;
+}
+
+static bool count_early_begin(struct walk *walk, const struct kymo_trace_event *event,
+                              uint32_t *ordinal)
+{
+    struct track_past *past = KYMO_ARRAY_SLOT(&walk->pasts, event->track->index);
+    if (!past)
+        return false;
+    if (event->time_ns != past->last_begin_ns)
+        past->begins = 0;
+    past->last_begin_ns = event->time_ns;
+    *ordinal = past->begins++;
+    return true;
 }
 
 static struct kymo_error *on_slice_event(struct walk *walk, const struct kymo_trace_event *event)
 {
     if (!walk->visitor.slice || !has_track(walk, event->track, false))
         return NULL;
-    struct track_state *state = KYMO_ARRAY_SLOT(&walk->tracks, event->track->index);
-    if (!state)
+    struct slice_stack **slot = KYMO_ARRAY_SLOT(&walk->stacks, event->track->index);
+    if (!slot)
         return kymo_error_no_memory();
-    if (event->kind == KYMO_READ_END && !has_open_slice(state))
+    if (event->kind == KYMO_READ_END && !has_open_slice(*slot))
         return NULL;
-    if (!state->stack)
-        state->stack = walk->spare_stacks.count
-                           ? walk->spare_stacks.items[--walk->spare_stacks.count]
-                           : calloc(1, sizeof(*state->stack));
-    struct slice_stack *stack = state->stack;
+    if (!*slot)
+        *slot = walk->spare_stacks.count ? walk->spare_stacks.items[--walk->spare_stacks.count]
+                                         : calloc(1, sizeof(**slot));
+    struct slice_stack *stack = *slot;
     if (!stack)
         return kymo_error_no_memory();
     size_t start = stack->arguments.size;
@@ -167,11 +180,11 @@ static struct kymo_error *on_slice_event(struct walk *walk, const struct kymo_tr
         return kymo_error_no_memory();
     if (event->kind == KYMO_READ_END)
         return close_slice(walk, event->track, event->time_ns, true);
-    if (event->time_ns != state->last_begin_ns)
-        state->begins = 0;
-    state->last_begin_ns = event->time_ns;
-    struct open_slice open = { event->time_ns, 0, start, event->name, event->category, event->stack,
-                               state->begins++ };
+    uint32_t ordinal = 0;
+    if (event->time_ns < walk->selection->from_ns && !count_early_begin(walk, event, &ordinal))
+        return kymo_error_no_memory();
+    struct open_slice open = { event->time_ns, 0,      start, event->name, event->category,
+                               event->stack,   ordinal };
     return kymo_error_unless(KYMO_ARRAY_PUSH(&stack->open, open));
 }
 
@@ -310,12 +323,12 @@ static struct kymo_error *on_point(struct walk *walk, const struct kymo_trace_ev
         return walk->visitor.event(walk->context, event);
     if (!is_counter || !event->track)
         return NULL;
-    struct track_state *state = KYMO_ARRAY_SLOT(&walk->tracks, event->track->index);
-    if (state) {
-        state->held_value = event->value;
-        state->holds_value = true;
+    struct track_past *past = KYMO_ARRAY_SLOT(&walk->pasts, event->track->index);
+    if (past) {
+        past->held_value = event->value;
+        past->holds_value = true;
     }
-    return kymo_error_unless(state);
+    return kymo_error_unless(past);
 }
 
 static void start(struct walk *walk, uint64_t start_ns)
@@ -333,14 +346,14 @@ static struct kymo_error *enter_window(struct walk *walk)
 {
     walk->in_window = true;
     struct kymo_error *err = NULL;
-    for (size_t i = 0; !err && i < walk->tracks.count; i++) {
+    for (size_t i = 0; !err && i < walk->pasts.count; i++) {
         struct kymo_trace_track *track = walk->trace->tracks.items[i];
         struct kymo_trace_event event = { .kind = KYMO_READ_COUNTER,
                                           .time_ns = walk->selection->from_ns,
                                           .track = track,
                                           .thread = track->thread,
-                                          .value = walk->tracks.items[i].held_value };
-        if (walk->tracks.items[i].holds_value)
+                                          .value = walk->pasts.items[i].held_value };
+        if (walk->pasts.items[i].holds_value)
             err = walk->visitor.event(walk->context, &event);
     }
     return err;
@@ -382,8 +395,8 @@ static struct kymo_error *finish(struct walk *walk)
             KYMO_ERROR_INVALID, "--from and --to leave nothing of %s, which is %s long",
             walk->query->path, kymo_duration_format(trace->end_ns - trace->start_ns).text);
     struct kymo_error *err = NULL;
-    for (size_t i = 0; i < walk->tracks.count; i++)
-        while (!err && has_open_slice(&walk->tracks.items[i]))
+    for (size_t i = 0; i < walk->stacks.count; i++)
+        while (!err && has_open_slice(walk->stacks.items[i]))
             err = close_slice(walk, trace->tracks.items[i], trace->end_ns, false);
     for (size_t i = 0; !err && walk->visitor.stretch && i < walk->threads.count; i++) {
         struct kymo_stretch ended = { .thread = trace->threads.items[i], .end_ns = trace->end_ns };
@@ -405,12 +418,13 @@ static void destroy_stack(struct slice_stack *stack)
 
 static void walk_deinit(struct walk *walk)
 {
-    KYMO_ARRAY_FOREACH(track, &walk->tracks)
-        destroy_stack(track->stack);
+    KYMO_ARRAY_FOREACH(stack, &walk->stacks)
+        destroy_stack(*stack);
     KYMO_ARRAY_FOREACH(stack, &walk->spare_stacks)
         destroy_stack(*stack);
     free(walk->spare_stacks.items);
-    free(walk->tracks.items);
+    free(walk->stacks.items);
+    free(walk->pasts.items);
     free(walk->threads.items);
     free(walk->running.items);
     kymo_map_deinit(&walk->parsed_stacks);

@@ -86,7 +86,54 @@ TEST(test_a_stream_that_is_drained_as_it_fills_stays_small)
         kymo_queue_pop(&queue, time_ns - 100, &record);
     }
     assert_int_equal(record.time_ns, 99899);
-    assert_true(stream.run->bytes.capacity <= 4096);
+    size_t held = 0;
+    for (struct kymo_piece *piece = queue.heap.items[0].piece; piece; piece = piece->next)
+        held += piece->capacity;
+    assert_true(held <= 8192);
+    kymo_queue_deinit(&queue);
+}
+
+TEST(test_equal_times_go_by_the_start_of_their_runs)
+{
+    static struct kymo_stream streams[RECORDS];
+    struct kymo_queue queue = { 0 };
+    uint64_t seed = 1;
+    for (size_t i = 0; i < RECORDS; i++) {
+        struct kymo_queued record = { .time_ns = i / 64 + random_below(&seed, 3),
+                                      .goes_first = i % 7 == 0 };
+        kymo_queue_push(&queue, &streams[i], &record, 0);
+        record.time_ns += random_below(&seed, 9);
+        kymo_queue_push(&queue, &streams[i], &record, 0);
+    }
+    uint64_t last = 0;
+    struct kymo_queued got;
+    for (struct kymo_stream *stream; (stream = kymo_queue_pop(&queue, UINT64_MAX, &got));) {
+        size_t i = (size_t)(stream - streams);
+        uint64_t order = (got.time_ns * 2 + (i % 7 != 0)) * RECORDS + i;
+        assert_true(order >= last);
+        last = order;
+    }
+    assert_int_equal(queue.popped, 2 * RECORDS);
+    kymo_queue_deinit(&queue);
+}
+
+TEST(test_a_tail_may_be_of_any_size)
+{
+    static uint8_t tail[1 << 20];
+    for (size_t i = 0; i < sizeof(tail); i++)
+        tail[i] = (uint8_t)(i % 251);
+    struct kymo_queue queue = { 0 };
+    struct kymo_stream stream = { 0 };
+    struct kymo_queued record = { 0 };
+    for (size_t size = 1; size <= sizeof(tail); size *= 2) {
+        record.tail = kymo_cursor_over(tail, size);
+        kymo_queue_push(&queue, &stream, &record, 0);
+    }
+    for (size_t size = 1; size <= sizeof(tail); size *= 2) {
+        assert_ptr_equal(kymo_queue_pop(&queue, 0, &record), &stream);
+        assert_int_equal(kymo_cursor_left(&record.tail), size);
+        assert_memory_equal(record.tail.at, tail, size);
+    }
     kymo_queue_deinit(&queue);
 }
 
@@ -95,6 +142,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_records_come_back_whole_and_in_order),
         cmocka_unit_test(test_a_stream_that_is_drained_as_it_fills_stays_small),
+        cmocka_unit_test(test_equal_times_go_by_the_start_of_their_runs),
+        cmocka_unit_test(test_a_tail_may_be_of_any_size),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -162,6 +162,7 @@ static void put_data(struct kymo_buffer *out, const struct kymo_summary *summary
     const char *text = kymo_json_print(report, 0);
     out->failed |= !text;
     kymo_buffer_printf(out, "{\"report\":%s,\"span_histograms\":[", text ? text : "");
+    _Static_assert(TABLE_ROWS <= KYMO_SPAN_HISTOGRAMS, "each row of the page has its histogram");
     KYMO_ARRAY_FOREACH_FIRST(span, &summary->spans, TABLE_ROWS) {
         kymo_buffer_append(out, ",", span != summary->spans.items);
         put_histogram(out, span->histogram);

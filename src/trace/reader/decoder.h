@@ -39,13 +39,23 @@ enum kymo_queued_kind {
     KYMO_QUEUED_GAUGE,   /* pid or 0, name, value */
 };
 
+/* It is kept small, since a trace may have one for each async span. */
 struct kymo_decoded_track {
-    struct kymo_trace_track shown; /* first, since the trace frees it */
-    struct kymo_stream events, descriptors, early_ends;
-    uint64_t parent_uuid;
-    uint64_t number; /* tells apart implied tracks of one owner and name */
-    pid_t pid, tid;  /* from its descriptor */
-    bool bound, is_incremental;
+    struct kymo_trace_track shown;
+    struct kymo_stream events;
+    union {
+        uint64_t parent_uuid;
+        uint64_t number; /* tells apart implied tracks of one owner and name */
+    };
+    struct kymo_track_extras *extras; /* or NULL */
+};
+
+/* What only the tracks of tasks, counters and whole slices need. */
+struct kymo_track_extras {
+    struct kymo_decoded_track *track;
+    struct kymo_stream descriptors, early_ends;
+    pid_t pid, tid; /* from its descriptor */
+    bool is_incremental;
     double multiplier, sum;
 };
 
@@ -95,7 +105,8 @@ struct kymo_decoder {
     struct kymo_buffer scratch;
 
     /* In file order. */
-    struct kymo_map sequences, tracks, measures;
+    struct kymo_map sequences, measures;
+    uint32_t *track_slots, track_mask;            /* the index by uuid */
     KYMO_ARRAY(struct kymo_trace_frame) mappings; /* each as a frame in it that has no name */
     KYMO_ARRAY(struct kymo_clock_offset) clocks[KYMO_BUILTIN_CLOCKS];
     KYMO_ARRAY(struct kymo_decoded_cpu *) cpus;
@@ -105,6 +116,7 @@ struct kymo_decoder {
     bool keeps_early_ftrace;
     bool is_kymos; /* one of the recorder's own events has been seen */
     kymo_string_id recorder_category, callstack, waker_callstack;
+    kymo_string_id flow, terminating_flow; /* 0 until they are needed */
 
     /* In time order. */
     struct kymo_map processes, implied_tracks, address_spaces;
@@ -155,12 +167,21 @@ static inline uint32_t kymo_sequence_lookup(const struct kymo_sequence *sequence
     return (uint32_t)kymo_map_get_number(&sequence->interned, kymo_sequence_key(table, iid));
 }
 
-/* track_event.c */
+/* tracks.c. NULL if there is none. */
+struct kymo_decoded_track *kymo_decoder_find_track(const struct kymo_decoder *decoder,
+                                                   uint64_t uuid);
+/* Each of these is made on first use, and is NULL when out of memory. */
 struct kymo_decoded_track *kymo_decoder_track(struct kymo_decoder *decoder, uint64_t uuid);
+struct kymo_track_extras *kymo_decoder_extras(struct kymo_decoder *decoder,
+                                              struct kymo_decoded_track *track);
+/* The track that has no descriptor but this owner, name and number. */
+struct kymo_trace_track *kymo_decoder_implied_track(struct kymo_decoder *decoder,
+                                                    const struct kymo_trace_track *like,
+                                                    uint64_t number);
+
+/* track_event.c. These take pointers, since a cursor would go through memory for every event. */
 void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns, bool has_time,
-                            struct kymo_cursor bytes);
-/* It takes pointers, since a cursor would be passed through memory, for every event.
- */
+                            const uint8_t *at, const uint8_t *end);
 void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
                              uint64_t time_ns, const uint8_t *at, const uint8_t *end);
 void kymo_decode_trigger(struct kymo_decoder *decoder, uint64_t time_ns, struct kymo_cursor bytes);
@@ -182,7 +203,6 @@ void kymo_decode_system_stats(struct kymo_decoder *decoder, uint64_t time_ns,
                               struct kymo_cursor bytes);
 
 /* tasks.c: what an id means now. Each returns NULL for id 0, or out of memory. */
-struct kymo_decoded_track *kymo_decoder_new_track(struct kymo_decoder *decoder);
 struct kymo_trace_process *kymo_decoder_process(struct kymo_decoder *decoder, pid_t pid);
 struct kymo_trace_thread *kymo_decoder_thread(struct kymo_decoder *decoder, pid_t pid, pid_t tid,
                                               uint64_t time_ns);
@@ -193,10 +213,6 @@ void kymo_decoder_bind_track(struct kymo_decoder *decoder, struct kymo_decoded_t
                              uint64_t time_ns);
 void kymo_decoder_name_task(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
                             kymo_string_id name);
-/* The track, made on first use, that has no descriptor but this owner, name and number. */
-struct kymo_trace_track *kymo_decoder_implied_track(struct kymo_decoder *decoder,
-                                                    const struct kymo_trace_track *like,
-                                                    uint64_t number);
 void kymo_decoder_finish_tasks(struct kymo_decoder *decoder);
 
 /* deliver.c: hands over at most `limit` records, up to `until_ns`. False once those are all out. */

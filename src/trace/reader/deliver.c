@@ -38,7 +38,7 @@ static void emit_on(struct kymo_decoder *decoder, const struct kymo_trace_track 
 static void deliver_track_event(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
                                 const struct kymo_queued *record, struct kymo_trace_event *event)
 {
-    if (KYMO_UNLIKELY(!track->bound))
+    if (KYMO_UNLIKELY(!track->shown.is_bound))
         kymo_decoder_bind_track(decoder, track, record->time_ns);
     event->track = &track->shown;
     event->thread = track->shown.thread;
@@ -246,12 +246,13 @@ static inline void deliver(struct kymo_decoder *decoder, struct kymo_stream *str
         deliver_track_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, events),
                             record, &event);
     } else if (record->kind == KYMO_QUEUED_DESCRIBE) {
-        note_descriptor(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, descriptors),
+        note_descriptor(decoder,
+                        KYMO_CONTAINER_OF(stream, struct kymo_track_extras, descriptors)->track,
                         record);
     } else if (record->kind == KYMO_QUEUED_EARLY_END) {
         event.kind = KYMO_READ_END;
         deliver_track_event(decoder,
-                            KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, early_ends),
+                            KYMO_CONTAINER_OF(stream, struct kymo_track_extras, early_ends)->track,
                             record, &event);
     } else if (record->kind <= KYMO_QUEUED_RSS) {
         deliver_cpu_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_cpu_stream, stream)->cpu,

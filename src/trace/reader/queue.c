@@ -1,23 +1,60 @@
 #include "trace/reader/queue.h"
 
-#define SPARE_BYTES_MAX 512
+#define RUN_HEADER_BYTES offsetof(struct kymo_queue_head, piece)
+#define FIRST_PIECE_BYTES ((size_t)80)
+#define LONG_PIECE_BYTES ((size_t)4000)
+#define SLAB_BYTES ((size_t)64 << 10)
 
-static void destroy_run(struct kymo_run *run)
+/*
+ * Pieces are cut one after another from slabs. Each async span has a run, and these are then read
+ * in about the order in which they lie in memory.
+ */
+struct kymo_slab {
+    size_t used, capacity;
+    size_t users; /* its pieces, and the queue while it cuts from it */
+    uint8_t bytes[];
+};
+
+static void release_slab(struct kymo_slab *slab)
 {
-    if (run)
-        kymo_buffer_deinit(&run->bytes);
-    free(run);
+    if (slab && !--slab->users)
+        free(slab);
+}
+
+static void release_piece(struct kymo_piece *piece)
+{
+    if (piece)
+        release_slab((struct kymo_slab *)(void *)((uint8_t *)piece - piece->slab_offset));
+}
+
+static struct kymo_piece *cut_piece(struct kymo_queue *queue, size_t capacity)
+{
+    size_t unit = _Alignof(struct kymo_piece);
+    size_t size = (sizeof(struct kymo_piece) + capacity + unit - 1) / unit * unit;
+    struct kymo_slab *slab = queue->slab;
+    if (!slab || slab->capacity - slab->used < size) {
+        slab = size <= UINT32_MAX ? malloc(sizeof(*slab) + KYMO_MAX(size, SLAB_BYTES)) : NULL;
+        if (!slab)
+            return NULL;
+        *slab = (struct kymo_slab){ .capacity = KYMO_MAX(size, SLAB_BYTES), .users = 1 };
+        release_slab(queue->slab);
+        queue->slab = slab;
+    }
+    struct kymo_piece *piece = (void *)(slab->bytes + slab->used);
+    *piece = (struct kymo_piece){ .capacity = (uint32_t)capacity,
+                                  .slab_offset = (uint32_t)(sizeof(*slab) + slab->used) };
+    slab->used += size;
+    slab->users++;
+    return piece;
 }
 
 void kymo_queue_deinit(struct kymo_queue *queue)
 {
-    KYMO_ARRAY_FOREACH(head, &queue->heap)
-        destroy_run(head->run);
+    for (struct kymo_queued record; kymo_queue_pop(queue, UINT64_MAX, &record);)
+        continue;
     free(queue->heap.items);
-    KYMO_ARRAY_FOREACH(run, &queue->spare)
-        destroy_run(*run);
-    free(queue->spare.items);
-    destroy_run(queue->spent);
+    release_piece(queue->spent);
+    release_slab(queue->slab);
     *queue = (struct kymo_queue){ 0 };
 }
 
@@ -26,37 +63,62 @@ static inline bool is_before(const struct kymo_queue_head *a, const struct kymo_
     return a->time_ns < b->time_ns || (a->time_ns == b->time_ns && a->rank < b->rank);
 }
 
-struct kymo_run *kymo_queue_start_run(struct kymo_queue *queue, struct kymo_stream *stream,
-                                      uint64_t time_ns)
+static void add_head(struct kymo_queue *queue, struct kymo_queue_head head)
 {
-    if (!KYMO_ARRAY_RESERVE(&queue->heap, 1))
-        return NULL;
-    struct kymo_run *run =
-        queue->spare.count ? queue->spare.items[--queue->spare.count] : calloc(1, sizeof(*run));
-    if (!run)
-        return NULL;
-    run->bytes.size = run->read = 0;
-    run->stream = stream;
-    stream->run = run;
-
-    uint64_t rank = (uint64_t)!stream->goes_first << 63 | queue->runs++;
-    struct kymo_queue_head head = { time_ns, rank, run }, *heap = queue->heap.items;
+    struct kymo_queue_head *heap = queue->heap.items;
     size_t at = queue->heap.count++;
     for (; at && is_before(&head, &heap[(at - 1) / 2]); at = (at - 1) / 2)
         heap[at] = heap[(at - 1) / 2];
     heap[at] = head;
-    return run;
 }
 
-bool kymo_run_make_room(struct kymo_run *run, size_t size)
+static struct kymo_queue_head first_head(struct kymo_piece *piece)
 {
-    struct kymo_buffer *bytes = &run->bytes;
-    if (run->read > bytes->size / 2) {
-        bytes->size -= run->read;
-        memmove(bytes->data, bytes->data + run->read, bytes->size);
-        run->read = 0;
+    struct kymo_queue_head head = { .piece = piece };
+    memcpy(&head, piece->bytes, RUN_HEADER_BYTES);
+    return head;
+}
+
+/* Runs mostly start in order. Such a one stays out of the heap until the one before has begun. */
+static void start_run(struct kymo_queue *queue, struct kymo_queue_head head)
+{
+    struct kymo_piece *piece = head.piece;
+    memcpy(piece->bytes, &head, RUN_HEADER_BYTES);
+    piece->last_ns = head.time_ns;
+    piece->size = RUN_HEADER_BYTES;
+    piece->read = RUN_HEADER_BYTES + 1; /* past a step of 0 */
+    if (queue->newest.piece && is_before(&queue->newest, &head)) {
+        queue->newest.piece->follower = piece;
+        queue->followers++;
+    } else {
+        add_head(queue, head);
     }
-    return kymo_buffer_reserve(bytes, size);
+    queue->newest = head;
+}
+
+struct kymo_piece *kymo_queue_add_piece(struct kymo_queue *queue, struct kymo_stream *stream,
+                                        uint64_t time_ns, bool goes_first, size_t size)
+{
+    struct kymo_piece *last = stream->last;
+    bool continues = last && time_ns >= last->last_ns;
+    size_t usual =
+        continues ? KYMO_MIN((size_t)last->capacity * 2, LONG_PIECE_BYTES) : FIRST_PIECE_BYTES;
+    size = KYMO_MAX(size + RUN_HEADER_BYTES, usual);
+    struct kymo_piece *piece =
+        KYMO_ARRAY_RESERVE(&queue->heap, queue->followers + 1) ? cut_piece(queue, size) : NULL;
+    if (!piece) {
+        queue->failed = true;
+        return NULL;
+    }
+    piece->stream = stream;
+    if (continues) {
+        piece->last_ns = last->last_ns;
+        last->next = piece;
+    } else {
+        uint64_t rank = (uint64_t)!goes_first << 63 | queue->runs++;
+        start_run(queue, (struct kymo_queue_head){ time_ns, rank, piece });
+    }
+    return stream->last = piece;
 }
 
 /* Puts `head` in place of the earliest. */
@@ -73,16 +135,9 @@ static inline void replace_first(struct kymo_queue *queue, struct kymo_queue_hea
     heap[at] = head;
 }
 
-static void retire_first(struct kymo_queue *queue)
+static inline struct kymo_cursor unread(const struct kymo_piece *piece)
 {
-    struct kymo_run *run = queue->heap.items[0].run;
-    if (run->stream->run == run)
-        run->stream->run = NULL;
-    if (queue->spent && (queue->spent->bytes.capacity > SPARE_BYTES_MAX ||
-                         !KYMO_ARRAY_PUSH(&queue->spare, queue->spent)))
-        destroy_run(queue->spent);
-    queue->spent = run;
-    replace_first(queue, queue->heap.items[--queue->heap.count]);
+    return (struct kymo_cursor){ piece->bytes + piece->read, piece->bytes + piece->size, false };
 }
 
 struct kymo_stream *kymo_queue_pop(struct kymo_queue *queue, uint64_t until_ns,
@@ -91,9 +146,8 @@ struct kymo_stream *kymo_queue_pop(struct kymo_queue *queue, uint64_t until_ns,
     if (!queue->heap.count || queue->heap.items[0].time_ns > until_ns)
         return NULL;
     struct kymo_queue_head head = queue->heap.items[0];
-    struct kymo_run *run = head.run;
-    struct kymo_cursor bytes = { run->bytes.data + run->read, run->bytes.data + run->bytes.size,
-                                 false };
+    struct kymo_piece *piece = head.piece;
+    struct kymo_cursor bytes = unread(piece);
     uint8_t header = kymo_cursor_u8(&bytes);
     record->time_ns = head.time_ns;
     record->kind = header >> 4;
@@ -104,12 +158,26 @@ struct kymo_stream *kymo_queue_pop(struct kymo_queue *queue, uint64_t until_ns,
                               : (struct kymo_cursor){ 0 };
     queue->popped++;
 
-    if (kymo_cursor_left(&bytes)) {
-        head.time_ns += kymo_cursor_varint(&bytes);
-        run->read = (size_t)(bytes.at - run->bytes.data);
-        replace_first(queue, head);
-    } else {
-        retire_first(queue);
+    if (KYMO_UNLIKELY(piece->follower)) {
+        add_head(queue, first_head(KYMO_TAKE_PTR(piece->follower)));
+        queue->followers--;
+    } else if (KYMO_UNLIKELY(piece == queue->newest.piece)) {
+        queue->newest.piece = NULL;
     }
-    return run->stream;
+    if (!kymo_cursor_left(&bytes)) {
+        release_piece(queue->spent);
+        queue->spent = piece;
+        if (!piece->next) {
+            if (piece->stream->last == piece)
+                piece->stream->last = NULL;
+            replace_first(queue, queue->heap.items[--queue->heap.count]);
+            return piece->stream;
+        }
+        head.piece = piece->next;
+        bytes = unread(head.piece);
+    }
+    head.time_ns += kymo_cursor_varint(&bytes);
+    head.piece->read = (uint32_t)(bytes.at - head.piece->bytes);
+    replace_first(queue, head);
+    return piece->stream;
 }

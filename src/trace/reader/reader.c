@@ -166,9 +166,6 @@ static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence
     case PB_PACKET_PERF_SAMPLE:
         kymo_decode_sample(decoder, sequence, time_ns, bytes);
         return true;
-    case PB_PACKET_TRACK_DESCRIPTOR:
-        kymo_decode_descriptor(decoder, time_ns, packet->has_time, bytes);
-        return true;
     case PB_PACKET_PROCESS_TREE:
         kymo_decode_process_tree(decoder, time_ns, bytes);
         return true;
@@ -248,6 +245,8 @@ static inline void decode_packet(struct reader *reader, const uint8_t *at, const
     decoder->latest_ns = KYMO_MAX(decoder->latest_ns, packet.time);
     if (kind == PB_PACKET_TRACK_EVENT)
         kymo_decode_track_event(decoder, sequence, packet.time, packet.at, packet.end);
+    else if (kind == PB_PACKET_TRACK_DESCRIPTOR)
+        kymo_decode_descriptor(decoder, packet.time, packet.has_time, packet.at, packet.end);
     else if (!decode_payload(reader, sequence, &packet))
         decoder->trace->unknown_packets++;
     reader->known_packets += kind != 0;
@@ -295,7 +294,7 @@ static void decoder_deinit(struct kymo_decoder *decoder)
     free(decoder->mappings.items);
     free(decoder->comms.items);
     kymo_map_deinit(&decoder->sequences);
-    kymo_map_deinit(&decoder->tracks);
+    free(decoder->track_slots);
     kymo_map_deinit(&decoder->measures);
     kymo_map_deinit(&decoder->processes);
     kymo_map_deinit(&decoder->implied_tracks);

@@ -20,14 +20,6 @@
         item_;                                                                \
     })
 
-struct kymo_decoded_track *kymo_decoder_new_track(struct kymo_decoder *decoder)
-{
-    struct kymo_decoded_track *track = ADD_ITEM(decoder, &decoder->trace->tracks, sizeof(*track));
-    if (track)
-        track->multiplier = 1;
-    return track;
-}
-
 static struct kymo_trace_process *new_process(struct kymo_decoder *decoder, pid_t pid)
 {
     struct kymo_trace_process *process =
@@ -114,20 +106,20 @@ struct kymo_trace_thread *kymo_decoder_fork(struct kymo_decoder *decoder,
 static void bind_task(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
                       uint64_t time_ns)
 {
-    if (track->tid) {
-        struct kymo_trace_thread *thread =
-            kymo_decoder_thread(decoder, track->pid, track->tid, time_ns);
-        if (thread && thread->track_uuid && new_thread(decoder, track->tid))
-            thread = kymo_decoder_thread(decoder, track->pid, track->tid, time_ns);
+    pid_t pid = track->extras->pid, tid = track->extras->tid;
+    if (tid) {
+        struct kymo_trace_thread *thread = kymo_decoder_thread(decoder, pid, tid, time_ns);
+        if (thread && thread->track_uuid && new_thread(decoder, tid))
+            thread = kymo_decoder_thread(decoder, pid, tid, time_ns);
         if (thread)
             thread->track_uuid = track->shown.uuid;
         track->shown.thread = thread;
         track->shown.is_thread = thread != NULL;
         return;
     }
-    struct kymo_trace_process *process = kymo_decoder_process(decoder, track->pid);
+    struct kymo_trace_process *process = kymo_decoder_process(decoder, pid);
     if (process && process->track_uuid)
-        process = new_process(decoder, track->pid);
+        process = new_process(decoder, pid);
     if (process)
         process->track_uuid = track->shown.uuid;
     track->shown.process = process;
@@ -138,12 +130,13 @@ void kymo_decoder_bind_track(struct kymo_decoder *decoder, struct kymo_decoded_t
 {
     struct kymo_decoded_track *chain[TRACK_DEPTH_LIMIT], *above = track;
     size_t depth = 0;
-    for (; above && !above->bound && depth < TRACK_DEPTH_LIMIT; depth++) {
-        above->bound = true;
+    for (; above && !above->shown.is_bound && depth < TRACK_DEPTH_LIMIT; depth++) {
+        above->shown.is_bound = true;
         chain[depth] = above;
-        bool is_task = above->pid || above->tid;
-        above = is_task || !above->parent_uuid ? NULL
-                                               : kymo_map_get(&decoder->tracks, above->parent_uuid);
+        bool is_task = above->extras && (above->extras->pid || above->extras->tid);
+        above = is_task || !above->parent_uuid
+                    ? NULL
+                    : kymo_decoder_find_track(decoder, above->parent_uuid);
     }
     for (; depth--; above = chain[depth]) {
         struct kymo_trace_track *shown = &chain[depth]->shown;
@@ -151,7 +144,7 @@ void kymo_decoder_bind_track(struct kymo_decoder *decoder, struct kymo_decoded_t
             shown->parent = &above->shown;
             shown->thread = above->shown.thread;
             shown->process = above->shown.process;
-        } else {
+        } else if (chain[depth]->extras) {
             bind_task(decoder, chain[depth], time_ns);
         }
     }
@@ -173,28 +166,6 @@ void kymo_decoder_name_task(struct kymo_decoder *decoder, struct kymo_decoded_tr
     }
     if (name && process && !process->command)
         process->name = name;
-}
-
-struct kymo_trace_track *kymo_decoder_implied_track(struct kymo_decoder *decoder,
-                                                    const struct kymo_trace_track *like,
-                                                    uint64_t number)
-{
-    uint64_t key[] = { (uintptr_t)like->thread, (uintptr_t)like->process, like->name, number };
-    uint64_t hash = kymo_hash_bytes(key, sizeof(key));
-    struct kymo_decoded_track *track;
-    for (; (track = kymo_map_get(&decoder->implied_tracks, hash)); hash++)
-        if (track->shown.thread == like->thread && track->shown.process == like->process &&
-            track->shown.name == like->name && track->number == number)
-            return &track->shown;
-
-    track = kymo_decoder_new_track(decoder);
-    if (!track || !kymo_decoder_check(decoder, kymo_map_put(&decoder->implied_tracks, hash, track)))
-        return NULL;
-    uint32_t index = track->shown.index;
-    track->shown = *like;
-    track->shown.index = index;
-    track->number = number;
-    return &track->shown;
 }
 
 /* Servers rewrite their names: "/usr/bin/redis-server *:6379", "postgres: checkpointer". */

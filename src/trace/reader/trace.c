@@ -9,8 +9,12 @@ void kymo_trace_deinit(struct kymo_trace *trace)
         free(*process);
     KYMO_ARRAY_FOREACH(thread, &trace->threads)
         free(*thread);
-    KYMO_ARRAY_FOREACH(track, &trace->tracks)
-        free(*track);
+    KYMO_ARRAY_FOREACH(block, &trace->track_blocks)
+        free(*block);
+    KYMO_ARRAY_FOREACH(extras, &trace->track_extras)
+        free(*extras);
+    free(trace->track_blocks.items);
+    free(trace->track_extras.items);
     free(trace->processes.items);
     free(trace->threads.items);
     free(trace->tracks.items);

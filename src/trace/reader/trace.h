@@ -61,6 +61,7 @@ struct kymo_trace_track {
     struct kymo_trace_thread *thread;   /* that it, or a track above it, belongs to; or NULL */
     struct kymo_trace_process *process; /* likewise, for a track with no thread */
     bool is_thread;                     /* it is the thread's own track, not one below it */
+    bool is_implied, is_bound;          /* private */
 };
 
 struct kymo_trace_frame {
@@ -105,6 +106,7 @@ struct kymo_trace {
     /* The rest is private. */
     struct kymo_intern strings, frame_ids;
     struct kymo_map stack_ids, latest_threads;
+    KYMO_ARRAY(void *) track_blocks, track_extras;
 };
 
 void kymo_trace_deinit(struct kymo_trace *trace);

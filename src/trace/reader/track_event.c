@@ -2,47 +2,62 @@
 #include "base/clock.h"
 #include "trace/reader/decoder.h"
 
-struct kymo_decoded_track *kymo_decoder_track(struct kymo_decoder *decoder, uint64_t uuid)
+static void describe_counter(struct kymo_track_extras *extras, struct kymo_cursor bytes)
 {
-    struct kymo_decoded_track *track = kymo_map_get(&decoder->tracks, uuid);
-    if (track)
-        return track;
-    track = kymo_decoder_new_track(decoder);
-    if (track) {
-        track->shown.uuid = uuid;
-        kymo_decoder_check(decoder, kymo_map_put(&decoder->tracks, uuid, track));
-    }
-    return track;
+    struct kymo_wire_message counter = kymo_wire_parse(bytes);
+    extras->is_incremental = counter.at[RD_COUNTER_IS_INCREMENTAL].value;
+    extras->multiplier = (double)KYMO_MAX(counter.at[RD_COUNTER_MULTIPLIER].value, 1);
 }
 
-void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns, bool has_time,
-                            struct kymo_cursor bytes)
+/* Notes what the track has besides a name and a parent. */
+static void describe_extras(struct kymo_decoder *decoder, struct kymo_track_extras *extras,
+                            uint64_t time_ns, bool has_time, struct kymo_cursor bytes)
 {
     struct kymo_wire_message fields = kymo_wire_parse(bytes);
-    struct kymo_decoded_track *track = kymo_decoder_track(decoder, fields.at[PB_TRACK_UUID].value);
-    if (!track)
-        return;
-    track->parent_uuid = fields.at[PB_TRACK_PARENT_UUID].value;
-    kymo_string_id name = kymo_decoder_intern(
-        decoder,
-        fields.at[fields.at[PB_TRACK_NAME].number ? PB_TRACK_NAME : RD_TRACK_STATIC_NAME].bytes);
-    if (name)
-        track->shown.name = name;
-
-    struct kymo_wire_message counter = kymo_wire_parse(fields.at[PB_TRACK_COUNTER].bytes);
-    track->is_incremental = counter.at[RD_COUNTER_IS_INCREMENTAL].value;
-    track->multiplier = (double)KYMO_MAX(counter.at[RD_COUNTER_MULTIPLIER].value, 1);
+    describe_counter(extras, fields.at[PB_TRACK_COUNTER].bytes);
 
     bool is_thread = fields.at[PB_TRACK_THREAD].number;
     if (!is_thread && !fields.at[PB_TRACK_PROCESS].number)
         return;
     struct kymo_wire_message task =
         kymo_wire_parse(fields.at[is_thread ? PB_TRACK_THREAD : PB_TRACK_PROCESS].bytes);
-    track->pid = (pid_t)task.at[is_thread ? PB_TRACK_THREAD_PID : PB_TRACK_PROCESS_PID].value;
-    track->tid = is_thread ? (pid_t)task.at[PB_TRACK_THREAD_TID].value : 0;
-    name = kymo_decoder_intern(
+    extras->pid = (pid_t)task.at[is_thread ? PB_TRACK_THREAD_PID : PB_TRACK_PROCESS_PID].value;
+    extras->tid = is_thread ? (pid_t)task.at[PB_TRACK_THREAD_TID].value : 0;
+    kymo_string_id name = kymo_decoder_intern(
         decoder, task.at[is_thread ? PB_TRACK_THREAD_NAME : PB_TRACK_PROCESS_NAME].bytes);
-    KYMO_DECODER_PUSH(decoder, &track->descriptors, time_ns, KYMO_QUEUED_DESCRIBE, name, has_time);
+    KYMO_DECODER_PUSH(decoder, &extras->descriptors, time_ns, KYMO_QUEUED_DESCRIBE, name, has_time);
+}
+
+void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns, bool has_time,
+                            const uint8_t *at, const uint8_t *end)
+{
+    struct kymo_cursor bytes = { at, end, false }, text = { 0 };
+    uint64_t uuid = 0, parent_uuid = 0;
+    bool has_name = false, has_extras = false;
+    KYMO_WIRE_FOREACH(field, &bytes) {
+        if (field.number == PB_TRACK_UUID) {
+            uuid = field.value;
+        } else if (field.number == PB_TRACK_PARENT_UUID) {
+            parent_uuid = field.value;
+        } else if (field.number == PB_TRACK_NAME ||
+                   (field.number == RD_TRACK_STATIC_NAME && !has_name)) {
+            text = field.bytes;
+            has_name = field.number == PB_TRACK_NAME;
+        } else {
+            has_extras |= field.number == PB_TRACK_THREAD || field.number == PB_TRACK_PROCESS ||
+                          field.number == PB_TRACK_COUNTER;
+        }
+    }
+    struct kymo_decoded_track *track = kymo_decoder_track(decoder, uuid);
+    if (!track)
+        return;
+    track->parent_uuid = parent_uuid;
+    kymo_string_id name = kymo_decoder_intern(decoder, text);
+    if (name)
+        track->shown.name = name;
+    if (has_extras ? kymo_decoder_extras(decoder, track) : track->extras)
+        describe_extras(decoder, track->extras, time_ns, has_time,
+                        (struct kymo_cursor){ at, end, false });
 }
 
 /* False for a kind of value that has no flat form: a dictionary or an array. */
@@ -94,19 +109,23 @@ static void decode_annotation(struct kymo_decoder *decoder, const struct kymo_se
 
 static void append_flow(struct kymo_decoder *decoder, const struct kymo_wire_field *field)
 {
-    const char *name = field->number == PB_EVENT_FLOW ? "flow" : "terminating_flow";
-    struct kymo_argument flow = { .name = kymo_trace_intern_text(decoder->trace, name),
-                                  .type = KYMO_ARGUMENT_UINT,
-                                  .bits = field->value };
+    bool goes_on = field->number == PB_EVENT_FLOW;
+    kymo_string_id *name = goes_on ? &decoder->flow : &decoder->terminating_flow;
+    if (!*name)
+        *name = kymo_trace_intern_text(decoder->trace, goes_on ? "flow" : "terminating_flow");
+    struct kymo_argument flow = { .name = *name, .type = KYMO_ARGUMENT_UINT, .bits = field->value };
     kymo_arguments_append(&decoder->scratch, &flow);
 }
 
 static void push_counter(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
                          uint64_t time_ns, double value)
 {
-    value *= track->multiplier;
-    if (track->is_incremental)
-        value = track->sum += value;
+    struct kymo_track_extras *extras = track->extras;
+    if (extras) {
+        value *= extras->multiplier;
+        if (extras->is_incremental)
+            value = extras->sum += value;
+    }
     uint64_t bits;
     memcpy(&bits, &value, sizeof(bits));
     /* Round numbers end in zeros, which this moves to where a varint drops them. */
@@ -125,8 +144,9 @@ static uint64_t decode_legacy(struct kymo_decoder *decoder, struct kymo_decoded_
             return PB_TYPE_INSTANT;
         time_ns += legacy.at[RD_LEGACY_DURATION_US].value * KYMO_MICROSECOND;
         /* Otherwise this end could close the next slice, if that begins at the same moment. */
-        track->early_ends.goes_first = true;
-        KYMO_DECODER_PUSH(decoder, &track->early_ends, time_ns, KYMO_QUEUED_EARLY_END, 0);
+        struct kymo_queued end = { time_ns, KYMO_QUEUED_EARLY_END, .goes_first = true };
+        if (kymo_decoder_extras(decoder, track))
+            kymo_queue_push(&decoder->queue, &track->extras->early_ends, &end, 0);
         return PB_TYPE_BEGIN;
     case 'B':
         return PB_TYPE_BEGIN;
