@@ -51,9 +51,10 @@ def rows(name: str, file: str) -> Iterator[Row]:
 def bench_sched() -> Iterator[Row]:
     record("trace", "sched,procs", "none", *pipe_workload())
     yield from rows("kymo's scheduling", "trace")
-    _, seconds, peak = measure("trace", "--why")
+    events, seconds, peak = measure("trace", "--why")
     yield Row("--why over all of it", seconds, "s")
-    yield Row("--why over all of it: memory", peak / 1e6, "MB")
+    yield Row("--why over all of it: memory", peak / 1e6, "MB",
+              at_most=events * BYTES_AN_EVENT / 1e6)
 
 
 def bench_daemons() -> Iterator[Row]:

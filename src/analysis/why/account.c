@@ -17,7 +17,7 @@ void kymo_account_destroy(struct kymo_account *account) /* NOLINT(misc-no-recurs
         return;
     KYMO_ARRAY_FOREACH(cause, &account->causes) {
         kymo_account_destroy(cause->chain);
-        free(cause->periods.items);
+        kymo_periods_deinit(&cause->periods);
     }
     free(account->causes.items);
     free(account);
@@ -52,11 +52,11 @@ static kymo_string_id main_span(const struct kymo_seen_thread *seen,
         if (kymo_period_length(span->period) <= total_ns / 2)
             continue;
         uint64_t covered_ns = 0;
-        for (const struct kymo_period *period = KYMO_FIRST_AFTER(periods, span->period.begin_ns);
-             period && period < periods->items + periods->count &&
-             period->begin_ns < span->period.end_ns;
-             period++)
-            covered_ns += kymo_period_length(kymo_period_overlap(*period, span->period));
+        struct kymo_periods_reader entry = { .periods = periods };
+        for (bool has_entry = kymo_periods_seek(&entry, span->period.begin_ns);
+             has_entry && entry.period.begin_ns < span->period.end_ns;
+             has_entry = kymo_periods_next(&entry))
+            covered_ns += kymo_period_length(kymo_period_overlap(entry.period, span->period));
         if (covered_ns > total_ns / 2 && !(is_first && covered_ns == total_ns))
             return span->name;
     }
@@ -67,19 +67,20 @@ static bool fill(const struct kymo_evidence *evidence, const struct kymo_periods
                  bool is_first, struct kymo_account *account)
 {
     const struct kymo_trace_thread *thread = account->thread;
+    const struct kymo_seen_thread *seen = &evidence->threads.items[thread->index];
     KYMO_AUTO(kymo_ledger_deinit)
-    struct kymo_ledger ledger = { .evidence = evidence,
-                                  .seen = &evidence->threads.items[thread->index],
-                                  .account = account };
+    struct kymo_ledger ledger = {
+        .evidence = evidence, .seen = seen, .account = account, .stretch.periods = &seen->stretches
+    };
     /* A waker may not have lived through all of a wait. */
     struct kymo_period life = { thread->born && !is_first ? thread->first_ns : 0, UINT64_MAX };
-    KYMO_ARRAY_FOREACH(period, periods) {
-        struct kymo_period lived = kymo_period_overlap(*period, life);
+    KYMO_PERIODS_FOREACH(entry, periods) {
+        struct kymo_period lived = kymo_period_overlap(entry.period, life);
         account->total_ns += kymo_period_length(lived);
         kymo_ledger_enter(&ledger, lived);
     }
     kymo_ledger_settle(&ledger);
-    account->span = main_span(ledger.seen, periods, account->total_ns, is_first);
+    account->span = main_span(seen, periods, account->total_ns, is_first);
     return !ledger.failed;
 }
 
@@ -104,6 +105,7 @@ static bool create(const struct quest *quest, const struct kymo_trace_thread *th
         branches--;
         if (!create(quest, cause->thread, &cause->periods, NULL, depth + 1, &cause->chain))
             return false;
+        kymo_periods_deinit(&cause->periods);
     }
     return true;
 }
@@ -113,6 +115,7 @@ bool kymo_account_create(const struct kymo_evidence *evidence, uint32_t thread_i
                          struct kymo_account **out)
 {
     struct quest quest = { evidence, kymo_period_length(period) / CHAIN_SHARE };
-    return create(&quest, evidence->trace.threads.items[thread_index],
-                  &(struct kymo_periods){ &period, 1, 1 }, typical, 0, out);
+    KYMO_AUTO(kymo_periods_deinit) struct kymo_periods periods = { 0 };
+    return kymo_periods_add(&periods, period, 0) &&
+           create(&quest, evidence->trace.threads.items[thread_index], &periods, typical, 0, out);
 }

@@ -35,13 +35,11 @@ static struct kymo_error *on_stretch(void *context, const struct kymo_stretch *s
     if (!matters(evidence, period, UINT64_MAX))
         return NULL;
     struct kymo_seen_thread *thread = KYMO_ARRAY_SLOT(&evidence->threads, stretch->thread->index);
-    struct kymo_seen_cpu *cpu = KYMO_ARRAY_SLOT(&evidence->cpus, stretch->cpu);
-    struct kymo_seen_stretch seen = { period, stretch->waker ? stretch->waker->index + 1 : 0,
-                                      (uint16_t)stretch->cpu, (uint8_t)stretch->state,
-                                      stretch->was_woken };
-    struct kymo_seen_run run = { period, stretch->thread };
-    return kymo_error_unless(thread && cpu && KYMO_ARRAY_PUSH(&thread->stretches, seen) &&
-                             (stretch->state != KYMO_STATE_RUNNING || KYMO_ARRAY_PUSH(cpu, run)));
+    struct kymo_periods *cpu = KYMO_ARRAY_SLOT(&evidence->cpus, stretch->cpu);
+    return kymo_error_unless(
+        thread && cpu && kymo_periods_add(&thread->stretches, period, kymo_stretch_pack(stretch)) &&
+        (stretch->state != KYMO_STATE_RUNNING ||
+         kymo_periods_add(cpu, period, stretch->thread->index)));
 }
 
 static void note_arguments(struct kymo_evidence *evidence, const struct kymo_slice *slice)
@@ -136,14 +134,14 @@ struct kymo_error *kymo_evidence_gather(const struct kymo_query *query,
 void kymo_evidence_deinit(struct kymo_evidence *evidence)
 {
     KYMO_ARRAY_FOREACH(thread, &evidence->threads) {
-        free(thread->stretches.items);
+        kymo_periods_deinit(&thread->stretches);
         free(thread->samples.items);
         free(thread->waits.items);
         free(thread->reclaims.items);
         free(thread->spans.items);
     }
     KYMO_ARRAY_FOREACH(cpu, &evidence->cpus)
-        free(cpu->items);
+        kymo_periods_deinit(cpu);
     free(evidence->threads.items);
     free(evidence->cpus.items);
     kymo_trace_deinit(&evidence->trace);

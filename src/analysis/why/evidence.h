@@ -3,30 +3,18 @@
 #pragma once
 
 #include "analysis/summary.h"
+#include "analysis/why/periods.h"
 
-struct kymo_period {
-    uint64_t begin_ns, end_ns;
-};
-
-struct kymo_periods {
-    struct kymo_period *items;
-    size_t count, capacity;
-};
-
-/* Each of these opens with its period, and those of one thread or CPU are in order. */
 struct kymo_seen_stretch {
-    struct kymo_period period;
-    uint32_t waker; /* a thread's index plus one, or 0 */
-    uint16_t cpu;
-    uint8_t state;
+    enum kymo_state state;
+    union {
+        uint32_t cpu;   /* if it is runnable */
+        uint32_t waker; /* of a sleep: a thread's index plus one, or 0 */
+    };
     bool was_woken;
 };
 
-struct kymo_seen_run {
-    struct kymo_period period;
-    const struct kymo_trace_thread *thread;
-};
-
+/* Each of these opens with its period, and those of one thread are in order. */
 struct kymo_seen_slice {
     struct kymo_period period;
     kymo_string_id name;
@@ -47,15 +35,10 @@ struct kymo_seen_slices {
 };
 
 struct kymo_seen_thread {
-    KYMO_ARRAY(struct kymo_seen_stretch) stretches;
+    struct kymo_periods stretches; /* for kymo_stretch_unpack() */
     KYMO_ARRAY(struct kymo_seen_sample) samples;
     struct kymo_seen_slices waits, reclaims;
     struct kymo_seen_slices spans; /* only the longer ones, and inner before outer */
-};
-
-struct kymo_seen_cpu {
-    struct kymo_seen_run *items;
-    size_t count, capacity;
 };
 
 /* A period to gather evidence on. If it is a span's, the span's arguments are noted too. */
@@ -70,7 +53,7 @@ struct kymo_inquiry {
 struct kymo_evidence {
     struct kymo_trace trace;
     KYMO_ARRAY(struct kymo_seen_thread) threads; /* by index, for every thread */
-    KYMO_ARRAY(struct kymo_seen_cpu) cpus;
+    KYMO_ARRAY(struct kymo_periods) cpus;        /* of the index of the thread that ran */
     const struct kymo_summary *summary;
     struct kymo_inquiry **inquiries; /* while gathering; ends with NULL */
 };
@@ -82,21 +65,24 @@ struct kymo_error *kymo_evidence_gather(const struct kymo_query *query,
                                         struct kymo_evidence *evidence);
 void kymo_evidence_deinit(struct kymo_evidence *evidence);
 
+/* Two bits of state and one of a wake-up, under the CPU or the waker. */
+static inline uint64_t kymo_stretch_pack(const struct kymo_stretch *stretch)
+{
+    uint64_t waker = stretch->waker ? stretch->waker->index + 1 : 0;
+    return (stretch->state == KYMO_STATE_RUNNABLE ? stretch->cpu : waker) << 3 |
+           (uint64_t)stretch->was_woken << 2 | (stretch->state - KYMO_STATE_RUNNING);
+}
+
+static inline struct kymo_seen_stretch kymo_stretch_unpack(uint64_t value)
+{
+    return (struct kymo_seen_stretch){ .state = (enum kymo_state)(KYMO_STATE_RUNNING + (value & 3)),
+                                       .cpu = (uint32_t)(value >> 3),
+                                       .was_woken = value & 4 };
+}
+
 /* The first item of an array above that ends after a time, or NULL. */
 #define KYMO_FIRST_AFTER(array, time_ns)                                                   \
     ((const __typeof__(*(array)->items) *)kymo_first_after((array)->items, (array)->count, \
                                                            sizeof(*(array)->items), time_ns))
 
 const void *kymo_first_after(const void *items, size_t count, size_t item_size, uint64_t time_ns);
-
-static inline uint64_t kymo_period_length(struct kymo_period period)
-{
-    return period.end_ns - period.begin_ns;
-}
-
-/* What two periods share, which may be of no length. */
-static inline struct kymo_period kymo_period_overlap(struct kymo_period a, struct kymo_period b)
-{
-    uint64_t begin_ns = KYMO_MAX(a.begin_ns, b.begin_ns), end_ns = KYMO_MIN(a.end_ns, b.end_ns);
-    return (struct kymo_period){ begin_ns, KYMO_MAX(begin_ns, end_ns) };
-}

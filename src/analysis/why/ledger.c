@@ -1,12 +1,17 @@
 /* The rules that give each moment of a thread to one cause. */
 #include "analysis/why/ledger.h"
 
+struct queueing {
+    struct kymo_period period;
+    uint64_t cpu;
+};
+
 void kymo_ledger_deinit(struct kymo_ledger *ledger)
 {
     kymo_intern_deinit(&ledger->keys);
     kymo_map_deinit(&ledger->stack_counts);
     kymo_map_deinit(&ledger->shown);
-    free(ledger->queueings.items);
+    kymo_periods_deinit(&ledger->queueings);
 }
 
 /*
@@ -172,7 +177,7 @@ static void enter_blocked(struct kymo_ledger *ledger, struct kymo_period period,
     struct kymo_cause *cause =
         charge(ledger, like, kymo_stack_place(trace, like.stack), kymo_period_length(period));
     if (cause && like.thread)
-        ledger->failed |= !KYMO_ARRAY_PUSH(&cause->periods, period);
+        ledger->failed |= !kymo_periods_add(&cause->periods, period, 0);
 }
 
 static void enter_stretch(struct kymo_ledger *ledger, struct kymo_period period,
@@ -182,8 +187,7 @@ static void enter_stretch(struct kymo_ledger *ledger, struct kymo_period period,
         ledger->running_ns += kymo_period_length(period);
         count_samples(ledger, period);
     } else if (stretch->state == KYMO_STATE_RUNNABLE) {
-        struct kymo_queueing queueing = { period, stretch->cpu };
-        ledger->failed |= !KYMO_ARRAY_PUSH(&ledger->queueings, queueing);
+        ledger->failed |= !kymo_periods_add(&ledger->queueings, period, stretch->cpu);
     } else {
         /* The two sources read the clock apart, so their ends differ a little. */
         uint64_t middle_ns = period.begin_ns + kymo_period_length(period) / 2;
@@ -218,13 +222,13 @@ void kymo_ledger_enter(struct kymo_ledger *ledger, struct kymo_period period)
     for (struct kymo_period piece = period; piece.begin_ns < period.end_ns;
          piece = (struct kymo_period){ piece.end_ns, period.end_ns }) {
         const struct kymo_seen_slice *reclaim = KYMO_FIRST_AFTER(&seen->reclaims, piece.begin_ns);
-        const struct kymo_seen_stretch *stretch =
-            KYMO_FIRST_AFTER(&seen->stretches, piece.begin_ns);
+        bool has_stretch = kymo_periods_seek(&ledger->stretch, piece.begin_ns);
         const struct kymo_seen_slice *wait = KYMO_FIRST_AFTER(&seen->waits, piece.begin_ns);
         if (covers(reclaim ? &reclaim->period : NULL, &piece)) {
             enter_reclaim(ledger, piece, kymo_trace_text(&ledger->evidence->trace, reclaim->name));
-        } else if (covers(stretch ? &stretch->period : NULL, &piece)) {
-            enter_stretch(ledger, piece, stretch);
+        } else if (covers(has_stretch ? &ledger->stretch.period : NULL, &piece)) {
+            struct kymo_seen_stretch stretch = kymo_stretch_unpack(ledger->stretch.value);
+            enter_stretch(ledger, piece, &stretch);
         } else if (covers(wait ? &wait->period : NULL, &piece)) {
             enter_blocked(ledger, piece, NULL, wait);
         } else {
@@ -275,7 +279,7 @@ static uint64_t growth_around(const struct kymo_series *series, struct kymo_peri
 
 static int by_length(const void *left, const void *right)
 {
-    const struct kymo_queueing *a = left, *b = right;
+    const struct queueing *a = left, *b = right;
     return KYMO_COMPARE(kymo_period_length(b->period), kymo_period_length(a->period));
 }
 
@@ -287,31 +291,35 @@ static void settle_quota(struct kymo_ledger *ledger, const struct kymo_quota_row
                          struct kymo_period whole)
 {
     uint64_t budget_ns = growth_around(&quota->throttled_ns, whole);
-    if (budget_ns)
-        KYMO_ARRAY_SORT(&ledger->queueings, by_length);
+    if (!budget_ns)
+        return;
+    KYMO_ARRAY(struct queueing) sorted = { 0 };
+    KYMO_PERIODS_FOREACH(entry, &ledger->queueings)
+        ledger->failed |= !KYMO_ARRAY_PUSH(&sorted, (struct queueing){ entry.period, entry.value });
+    KYMO_ARRAY_SORT(&sorted, by_length);
+    kymo_periods_deinit(&ledger->queueings);
     const char *cgroup = kymo_trace_text(&ledger->evidence->summary->trace, quota->cgroup);
-    KYMO_ARRAY_FOREACH(queueing, &ledger->queueings) {
+    KYMO_ARRAY_FOREACH(queueing, &sorted) {
         uint64_t growth_ns = growth_around(&quota->throttled_ns, queueing->period);
         uint64_t ns =
             KYMO_MIN(kymo_period_length(queueing->period), KYMO_MIN(growth_ns, budget_ns));
-        if (!ns)
-            continue;
-        charge(ledger, (struct kymo_cause){ .part = KYMO_PART_RUNNABLE, .name = cgroup },
-               quota->cgroup + 1, ns);
+        if (ns)
+            charge(ledger, (struct kymo_cause){ .part = KYMO_PART_RUNNABLE, .name = cgroup },
+                   quota->cgroup + 1, ns);
         queueing->period.begin_ns += ns;
         budget_ns -= ns;
+        ledger->failed |= !kymo_periods_add(&ledger->queueings, queueing->period, queueing->cpu);
     }
+    free(sorted.items);
 }
 
 static void settle_quotas(struct kymo_ledger *ledger)
 {
     const struct kymo_summary *summary = ledger->evidence->summary;
-    if (!ledger->queueings.count)
+    struct kymo_periods_reader first = { .periods = &ledger->queueings };
+    if (!kymo_periods_next(&first))
         return;
-    struct kymo_period whole = {
-        ledger->queueings.items[0].period.begin_ns,
-        ledger->queueings.items[ledger->queueings.count - 1].period.end_ns
-    };
+    struct kymo_period whole = { first.period.begin_ns, ledger->queueings.end_ns };
     KYMO_ARRAY_FOREACH(quota, &summary->quotas) {
         bool applies = false;
         KYMO_ARRAY_FOREACH(member, &summary->quota_members)
@@ -322,15 +330,15 @@ static void settle_quotas(struct kymo_ledger *ledger)
     }
 }
 
-static void settle_queueing(struct kymo_ledger *ledger, const struct kymo_queueing *queueing)
+/* `run` reads what the CPU did. */
+static void settle_queueing(struct kymo_ledger *ledger, struct kymo_period period,
+                            struct kymo_periods_reader *run)
 {
-    const struct kymo_seen_cpu *cpu = &ledger->evidence->cpus.items[queueing->cpu];
-    for (struct kymo_period piece = queueing->period; piece.begin_ns < queueing->period.end_ns;
-         piece = (struct kymo_period){ piece.end_ns, queueing->period.end_ns }) {
-        const struct kymo_seen_run *run = KYMO_FIRST_AFTER(cpu, piece.begin_ns);
+    for (struct kymo_period piece = period; piece.begin_ns < period.end_ns;
+         piece = (struct kymo_period){ piece.end_ns, period.end_ns }) {
         struct kymo_cause like = { .part = KYMO_PART_RUNNABLE };
-        if (covers(run ? &run->period : NULL, &piece))
-            like.thread = run->thread;
+        if (kymo_periods_seek(run, piece.begin_ns) && covers(&run->period, &piece))
+            like.thread = ledger->evidence->trace.threads.items[run->value];
         charge(ledger, like, 0, kymo_period_length(piece));
     }
 }
@@ -339,6 +347,11 @@ void kymo_ledger_settle(struct kymo_ledger *ledger)
 {
     settle_running(ledger);
     settle_quotas(ledger);
-    KYMO_ARRAY_FOREACH(queueing, &ledger->queueings)
-        settle_queueing(ledger, queueing);
+    struct kymo_periods_reader run = { 0 };
+    KYMO_PERIODS_FOREACH(queueing, &ledger->queueings) {
+        const struct kymo_periods *cpu = &ledger->evidence->cpus.items[queueing.value];
+        if (run.periods != cpu)
+            run = (struct kymo_periods_reader){ .periods = cpu };
+        settle_queueing(ledger, queueing.period, &run);
+    }
 }

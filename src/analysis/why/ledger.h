@@ -3,19 +3,15 @@
 
 #include "analysis/why/account.h"
 
-struct kymo_queueing {
-    struct kymo_period period;
-    uint32_t cpu;
-};
-
 struct kymo_ledger {
     const struct kymo_evidence *evidence;
     const struct kymo_seen_thread *seen;
     struct kymo_account *account;
     struct kymo_intern keys; /* of the causes, in their order */
     struct kymo_map stack_counts;
-    struct kymo_map shown; /* by stack: what its kernel frames say of a wait */
-    KYMO_ARRAY(struct kymo_queueing) queueings;
+    struct kymo_map shown;              /* by stack: what its kernel frames say of a wait */
+    struct kymo_periods_reader stretch; /* among those of `seen` */
+    struct kymo_periods queueings;      /* of the CPU */
     uint64_t running_ns, samples;
     bool failed; /* memory ran out */
 };
