@@ -3,7 +3,6 @@
  * thread's own become threads with ids that Linux never gives.
  */
 #include <math.h>
-#include <stdio.h>
 
 #include "analysis/export/common.h"
 #include "analysis/export/json_text.h"
@@ -19,9 +18,8 @@ enum {
 /* Where events go. It is fixed by the first, since a thread's process may be learnt later. */
 struct row {
     uint32_t pid, tid;
-    char ids[sizeof(",\"pid\":4294967295,\"tid\":4294967295")];
-    uint8_t ids_size; /* 0 while the row is unused */
-    bool is_shown;    /* as a thread, which a counter's is not */
+    bool is_used;
+    bool is_shown; /* as a thread, which a counter's is not */
 };
 
 struct chrome {
@@ -45,11 +43,8 @@ static void chrome_deinit(struct chrome *chrome)
 
 static struct row *place(struct row *row, uint32_t pid, uint32_t tid)
 {
-    if (row && !row->ids_size) {
-        *row = (struct row){ .pid = pid, .tid = tid };
-        row->ids_size =
-            (uint8_t)snprintf(row->ids, sizeof(row->ids), ",\"pid\":%u,\"tid\":%u", pid, tid);
-    }
+    if (row && !row->is_used)
+        *row = (struct row){ .pid = pid, .tid = tid, .is_used = true };
     return row;
 }
 
@@ -91,13 +86,21 @@ static void put_microseconds(struct kymo_buffer *out, uint64_t ns)
         KYMO_PUT_LITERAL(out, "1");
 }
 
+static void put_ids(struct kymo_buffer *out, const struct row *row)
+{
+    KYMO_PUT_LITERAL(out, ",\"pid\":");
+    kymo_json_put_uint(out, row->pid);
+    KYMO_PUT_LITERAL(out, ",\"tid\":");
+    kymo_json_put_uint(out, row->tid);
+}
+
 /* Leaves the event open after the key of its name. */
 static void open_event(struct kymo_buffer *out, char phase, struct row *row, uint64_t time_ns)
 {
     row->is_shown |= phase != 'C';
     KYMO_PUT_LITERAL(out, ",\n{\"ph\":\"");
     kymo_buffer_append(out, (char[]){ phase, '"' }, 2);
-    kymo_buffer_append(out, row->ids, row->ids_size);
+    put_ids(out, row);
     KYMO_PUT_LITERAL(out, ",\"ts\":");
     put_microseconds(out, time_ns);
     KYMO_PUT_LITERAL(out, ",\"name\":");
@@ -215,51 +218,58 @@ static struct kymo_error *on_event(void *context, const struct kymo_trace_event 
 static void put_metadata(struct kymo_buffer *out, const struct row *row, const char *kind,
                          const char *name)
 {
-    kymo_buffer_printf(out, ",\n{\"ph\":\"M\"%s,\"name\":\"%s\",\"args\":{\"name\":", row->ids,
-                       kind);
+    KYMO_PUT_LITERAL(out, ",\n{\"ph\":\"M\"");
+    put_ids(out, row);
+    KYMO_PUT_LITERAL(out, ",\"name\":\"");
+    kymo_buffer_append(out, kind, strlen(kind));
+    KYMO_PUT_LITERAL(out, "\",\"args\":{\"name\":");
     kymo_json_put_text(out, name, strlen(name));
     KYMO_PUT_LITERAL(out, "}}");
 }
 
-static void name_row(struct chrome *chrome, const struct row *row, const char *process,
-                     const char *thread)
+static struct kymo_error *name_row(struct chrome *chrome, const struct row *row,
+                                   const char *process, const char *thread)
 {
     if (row->is_shown)
         put_metadata(&chrome->out, row, "thread_name", thread);
-    if (!row->ids_size || kymo_map_get_number(&chrome->named_pids, row->pid))
-        return;
-    chrome->out.failed |= !kymo_map_put_number(&chrome->named_pids, row->pid, true);
-    struct row main_thread = { 0 };
-    put_metadata(&chrome->out, place(&main_thread, row->pid, row->pid), "process_name", process);
+    if (row->is_used && !kymo_map_get_number(&chrome->named_pids, row->pid)) {
+        chrome->out.failed |= !kymo_map_put_number(&chrome->named_pids, row->pid, true);
+        put_metadata(&chrome->out, &(struct row){ .pid = row->pid, .tid = row->pid },
+                     "process_name", process);
+    }
+    return kymo_export_commit(chrome->export, &chrome->out);
 }
 
-static void name_rows(struct chrome *chrome)
+static struct kymo_error *name_rows(struct chrome *chrome)
 {
     const struct kymo_trace *trace = chrome->trace;
     KYMO_AUTO_BUFFER struct kymo_buffer name = { 0 };
-    for (size_t i = 0; i < chrome->threads.count; i++) {
+    struct kymo_error *err = NULL;
+    for (size_t i = 0; !err && i < chrome->threads.count; i++) {
         const struct kymo_trace_thread *thread = trace->threads.items[i];
-        name_row(chrome, &chrome->threads.items[i], kymo_trace_text(trace, thread->process->name),
-                 kymo_trace_text(trace, thread->name));
+        err = name_row(chrome, &chrome->threads.items[i],
+                       kymo_trace_text(trace, thread->process->name),
+                       kymo_trace_text(trace, thread->name));
     }
-    for (size_t i = 0; i < chrome->tracks.count; i++) {
+    for (size_t i = 0; !err && i < chrome->tracks.count; i++) {
         const struct kymo_trace_track *track = trace->tracks.items[i];
         const struct kymo_trace_process *process = kymo_track_process(track);
+        const char *own = kymo_trace_text(trace, track->name);
         name.size = 0;
         if (track->thread)
-            kymo_buffer_printf(&name, "%s %d: ", kymo_trace_text(trace, track->thread->name),
-                               track->thread->tid);
-        kymo_buffer_printf(&name, "%s", kymo_trace_text(trace, track->name));
-        name_row(chrome, &chrome->tracks.items[i],
-                 process ? kymo_trace_text(trace, process->name) : "Machine",
-                 kymo_buffer_text(&name));
+            kymo_buffer_printf(&name, "%s %d: %s", kymo_trace_text(trace, track->thread->name),
+                               track->thread->tid, own);
+        err = name_row(chrome, &chrome->tracks.items[i],
+                       process ? kymo_trace_text(trace, process->name) : "Machine",
+                       track->thread ? kymo_buffer_text(&name) : own);
     }
-    for (size_t i = 0; i < chrome->cpus.count; i++) {
+    for (size_t i = 0; !err && i < chrome->cpus.count; i++) {
         name.size = 0;
         kymo_buffer_printf(&name, "CPU %zu", i);
-        name_row(chrome, &chrome->cpus.items[i], "CPUs", kymo_buffer_text(&name));
+        err = name_row(chrome, &chrome->cpus.items[i], "CPUs", kymo_buffer_text(&name));
     }
     chrome->out.failed |= name.failed;
+    return err;
 }
 
 static struct kymo_error *put_frames(struct chrome *chrome)
@@ -300,9 +310,10 @@ struct kymo_error *kymo_export_json(struct kymo_export *export)
                        "\"process_sort_index\",\"args\":{\"sort_index\":-1}}",
                        CPUS_PID);
     struct kymo_error *err = kymo_export_walk(export, &visitor, &chrome);
+    if (!err)
+        err = name_rows(&chrome);
     if (err)
         return err;
-    name_rows(&chrome);
     KYMO_PUT_LITERAL(&chrome.out, "\n],\"stackFrames\":{");
     err = put_frames(&chrome);
     KYMO_PUT_LITERAL(&chrome.out, "\n}}\n");

@@ -99,6 +99,8 @@ static bool note_selection(struct cutter *cutter)
     KYMO_ARRAY_FOREACH(thread, &cut->trace->threads)
         if (kymo_selection_has_thread(selection, *thread))
             ok = ok && kymo_map_put_number(&cut->tids, (uint32_t)(*thread)->tid, true);
+    if (!cut->is_narrowed && !cut->from_ns)
+        return ok; /* no track is left out, and none has a value to hold */
     KYMO_ARRAY_FOREACH(read, &cut->trace->tracks) {
         struct track *track =
             KYMO_ARRAY_BY_KEY(&cutter->tracks, &cutter->track_places, (*read)->uuid);
@@ -270,7 +272,7 @@ static bool cut_payload(struct cutter *cutter, struct kymo_cut_packet *packet)
         wanted &= kymo_cut_has_tid(cut, kymo_wire_parse(bytes).at[PB_SAMPLE_TID].value);
         break;
     case PB_PACKET_TRACK_DESCRIPTOR:
-        wanted = wants_descriptor(cutter, bytes);
+        wanted = !cutter->tracks.count || wants_descriptor(cutter, bytes);
         break;
     case RD_PACKET_SERVICE_EVENT: /* the others make Perfetto refuse what is moved in time */
         wanted = kymo_wire_parse(bytes).at[RD_SERVICE_TRACING_STARTED].value;
@@ -304,9 +306,8 @@ static void pass_watermark(struct cutter *cutter, uint64_t time_ns)
     kymo_packet_end(&cut->writer, packet);
 }
 
-static void cut_packet(void *context, struct kymo_cursor bytes, uint64_t time_ns)
+static void cut_packet(struct cutter *cutter, struct kymo_cursor bytes, uint64_t time_ns)
 {
-    struct cutter *cutter = context;
     struct kymo_buffer *out = &cutter->cut.writer.packets;
     struct kymo_cut_packet packet = { .time_ns = time_ns };
     size_t before_packet = out->size, message = kymo_proto_begin(out, PB_TRACE_PACKET);
@@ -338,10 +339,11 @@ static void relay_progress(void *context, double share)
         hooks->progress(hooks->context, share);
 }
 
-static struct kymo_error *check_writer(void *context,
-                                       KYMO_UNUSED const struct kymo_trace_event *event)
+static struct kymo_error *on_packet(void *context, struct kymo_cursor bytes, uint64_t time_ns)
 {
-    struct kymo_writer *writer = &((struct cutter *)context)->cut.writer;
+    struct cutter *cutter = context;
+    cut_packet(cutter, bytes, time_ns);
+    struct kymo_writer *writer = &cutter->cut.writer;
     return KYMO_UNLIKELY(writer->failure) ? kymo_writer_flush(writer) : NULL;
 }
 
@@ -367,10 +369,10 @@ struct kymo_error *kymo_export_perfetto(struct kymo_export *export)
         err = kymo_writer_init(&cutter.cut.writer, export->fd, export->name, KYMO_COMPRESS_DEFLATE);
     KYMO_AUTO(kymo_trace_deinit) struct kymo_trace again = { 0 };
     struct kymo_read_hooks hooks = { .progress = relay_progress,
-                                     .packet = cut_packet,
+                                     .packet = on_packet,
                                      .context = &cutter };
     if (!err)
-        err = kymo_trace_read(&again, query->path, &hooks, check_writer, &cutter);
+        err = kymo_trace_read(&again, query->path, &hooks, NULL, NULL);
     if (err)
         return err;
     release_held(&cutter);

@@ -7,26 +7,29 @@
 /* Every whole number below this is exact as a double. */
 #define EXACT_LIMIT 0x1p53
 
+static size_t count_digits(uint64_t number)
+{
+    size_t count = 1;
+    for (; number >= 10000; number /= 10000)
+        count += 4;
+    return count + (number >= 10) + (number >= 100) + (number >= 1000);
+}
+
 void kymo_json_put_uint(struct kymo_buffer *out, uint64_t number)
 {
-    enum {
-        DIGITS_MAX = 20
-    };
-    /* Twice the room lets the copy have a fixed size, which needs no call. */
-    char digits[2 * DIGITS_MAX] = { 0 }, *first = digits + DIGITS_MAX;
-    for (; number >= 100; number /= 100) {
+    size_t count = count_digits(number);
+    uint8_t *at = kymo_buffer_reserve(out, count);
+    if (!at)
+        return;
+    out->size += count;
+    for (at += count; number >= 100; number /= 100) {
         unsigned pair = (unsigned)(number % 100);
-        *--first = (char)('0' + pair % 10);
-        *--first = (char)('0' + pair / 10);
+        *--at = (uint8_t)('0' + pair % 10);
+        *--at = (uint8_t)('0' + pair / 10);
     }
-    *--first = (char)('0' + number % 10);
+    *--at = (uint8_t)('0' + number % 10);
     if (number >= 10)
-        *--first = (char)('0' + number / 10);
-    uint8_t *at = kymo_buffer_reserve(out, DIGITS_MAX);
-    if (at) {
-        memcpy(at, first, DIGITS_MAX);
-        out->size += (size_t)(digits + DIGITS_MAX - first);
-    }
+        *--at = (uint8_t)('0' + number / 10);
 }
 
 static void put_int(struct kymo_buffer *out, int64_t number)

@@ -294,11 +294,15 @@ static void describe(struct database *database, enum table table, size_t index)
     kymo_sql_end_row(rows);
 }
 
-/* A row refers only to earlier tables, or to a lower index in its own. */
+/* A row refers only to earlier tables, but for a stack, whose callers have a lower index. */
 static void describe_used(struct database *database)
 {
-    for (enum table table = STACK; table > TRACE; table--)
-        for (size_t index = database->used[table].count; index--;)
+    for (size_t index = database->used[STACK].count; index--;)
+        if (database->used[STACK].items[index])
+            describe(database, STACK, index);
+    /* SQLite is quickest when ids go up. */
+    for (enum table table = TRACK; table > TRACE; table--)
+        for (size_t index = 0; index < database->used[table].count; index++)
             if (database->used[table].items[index])
                 describe(database, table, index);
 }

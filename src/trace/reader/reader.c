@@ -240,8 +240,11 @@ static inline void decode_packet(struct reader *reader, const uint8_t *at, const
         return;
     }
     if (KYMO_UNLIKELY(decoder->hooks.packet))
-        decoder->hooks.packet(decoder->hooks.context, (struct kymo_cursor){ at, end, false },
-                              has_time ? packet.time : 0);
+        decoder->failure =
+            decoder->hooks.packet(decoder->hooks.context, (struct kymo_cursor){ at, end, false },
+                                  has_time ? packet.time : 0);
+    if (KYMO_UNLIKELY(decoder->failure || (!decoder->handler && kind != PB_PACKET_CLOCK_SNAPSHOT)))
+        return;
     decoder->latest_ns = KYMO_MAX(decoder->latest_ns, packet.time);
     if (kind == PB_PACKET_TRACK_EVENT)
         kymo_decode_track_event(decoder, sequence, packet.time, packet.at, packet.end);
@@ -323,7 +326,7 @@ struct kymo_error *kymo_trace_read(struct kymo_trace *trace, const char *path,
     trace->file_size = reader.packets.file_size;
     trace->bytes_read = reader.packets.position;
     trace->ending = reader.packets.ending;
-    if (!err && !trace->events && reader.known_packets <= trace->unknown_packets)
+    if (!err && handler && !trace->events && reader.known_packets <= trace->unknown_packets)
         err = kymo_error_format(
             KYMO_ERROR_INVALID, "%s is not a Perfetto trace%s; make one with `kymo record`", path,
             trace->ending == KYMO_TRACE_TRUNCATED ? ", or is cut short in its first packet" : "");

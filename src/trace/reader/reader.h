@@ -62,8 +62,9 @@ struct kymo_read_hooks {
                        struct kymo_buffer *name);
     /* Called often, with the share of the work that is done, and with 1 at the end. */
     void (*progress)(void *context, double share);
-    /* Sees each usable packet as it is in the file, in file order, with its time or else 0. */
-    void (*packet)(void *context, struct kymo_cursor bytes, uint64_t time_ns);
+    /* Sees each usable packet as it is in the file, in file order, with its time or else 0. An
+     * error ends the reading. */
+    struct kymo_error *(*packet)(void *context, struct kymo_cursor bytes, uint64_t time_ns);
     void *context;
 };
 
@@ -73,6 +74,7 @@ typedef struct kymo_error *kymo_event_handler(void *context, const struct kymo_t
 /*
  * Fills `trace`, which starts zeroed and must be deinitialised whatever the result. A file that is
  * cut short or damaged is read as far as it goes, and `trace->ending` tells. `hooks` may be NULL.
+ * With no `handler`, events are not decoded: only the `packet` hook sees anything.
  */
 struct kymo_error *kymo_trace_read(struct kymo_trace *trace, const char *path,
                                    const struct kymo_read_hooks *hooks, kymo_event_handler *handler,
