@@ -27,23 +27,24 @@ static size_t decode(const uint8_t *at, size_t left, wchar_t *character)
     return length <= 4 && *character <= 0x10ffff ? length : 0;
 }
 
-/* How many of the first bytes are ASCII, rounded down to whole words. */
-static size_t ascii_words_size(const uint8_t *text, size_t size)
+bool kymo_text_is_ascii(const void *bytes, size_t size)
 {
-    size_t done = 0;
-    for (uint64_t word; size - done >= sizeof(word); done += sizeof(word)) {
-        memcpy(&word, text + done, sizeof(word));
-        if (word & 0x8080808080808080)
-            break;
+    const uint8_t *text = bytes;
+    uint64_t seen = 0, words[2];
+    for (; size >= sizeof(words); size -= sizeof(words), text += sizeof(words)) {
+        memcpy(words, text, sizeof(words));
+        seen |= words[0] | words[1];
     }
-    return done;
+    while (size)
+        seen |= text[--size];
+    return !(seen & 0x8080808080808080);
 }
 
 void kymo_text_append_utf8(struct kymo_buffer *out, const void *bytes, size_t size)
 {
     const uint8_t *text = bytes;
     size_t copied = 0;
-    for (size_t i = ascii_words_size(text, size); i < size;) {
+    for (size_t i = kymo_text_is_ascii(text, size) ? size : 0; i < size;) {
         wchar_t character;
         size_t length = decode(text + i, size - i, &character);
         if (!length) {

@@ -3,6 +3,8 @@
 
 #include "base/buffer.h"
 
+bool kymo_text_is_ascii(const void *bytes, size_t size);
+
 /* Appends `bytes` as valid UTF-8: each byte that is not becomes U+FFFD. */
 void kymo_text_append_utf8(struct kymo_buffer *out, const void *bytes, size_t size);
 

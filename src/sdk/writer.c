@@ -323,7 +323,7 @@ static void publish(const struct kymo_cursor_ *cursor)
     __atomic_store_n(cursor->words - 1, cursor->used, __ATOMIC_RELEASE);
 }
 
-bool kymo_slot_open(uint32_t head, struct kymo_slot *slot)
+__attribute__((noinline)) static bool open_slowly(uint32_t head, struct kymo_slot *slot)
 {
     uint64_t key = kymo_sdk_key();
     if (!key)
@@ -353,6 +353,26 @@ bool kymo_slot_open(uint32_t head, struct kymo_slot *slot)
     }
     *slot = (struct kymo_slot){ (uint8_t *)put_head(cursor, head, ticks), cursor };
     return true;
+}
+
+bool kymo_slot_open(uint32_t head, struct kymo_slot *slot)
+{
+    /* As in kymo_put_(). */
+    const struct kymo_gate_ *gate = KYMO_LOAD_(kymo_gate_);
+    struct kymo_cursor_ *cursor = &kymo_cursor_;
+    if (!enter(cursor))
+        return open_slowly(head, slot);
+    uint32_t recording = KYMO_LOAD_(gate->recording);
+    if (recording && cursor->key == kymo_key_(gate, recording) &&
+        cursor->used + kymo_record_payload_words(head) < cursor->capacity) {
+        uint64_t ticks = kymo_ticks_();
+        if (ticks - cursor->base <= UINT32_MAX) {
+            *slot = (struct kymo_slot){ (uint8_t *)put_head(cursor, head, ticks), cursor };
+            return true;
+        }
+    }
+    leave(cursor);
+    return open_slowly(head, slot);
 }
 
 void kymo_slot_commit(const struct kymo_slot *slot)

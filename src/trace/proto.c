@@ -15,10 +15,8 @@ void kymo_proto_end_long(struct kymo_buffer *out, size_t start)
 void kymo_proto_fixed64(struct kymo_buffer *out, uint32_t field, uint64_t value)
 {
     uint8_t *at = kymo_buffer_reserve(out, KYMO_VARINT_MAX + sizeof(value));
-    if (!at)
-        return;
-    at = kymo_varint_put(at, KYMO_PROTO_TAG(field, KYMO_WIRE_FIXED64));
-    kymo_buffer_advance_to(out, mempcpy(at, &value, sizeof(value)));
+    if (at)
+        kymo_buffer_advance_to(out, kymo_proto_put_fixed64(at, field, value));
 }
 
 void kymo_proto_double(struct kymo_buffer *out, uint32_t field, double value)

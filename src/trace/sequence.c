@@ -80,59 +80,30 @@ uint32_t kymo_sequence_intern(struct kymo_sequence *sequence, unsigned table, co
     return id;
 }
 
-/* For a field whose tag is one byte. */
-static uint8_t *put_nonzero(uint8_t *at, uint32_t field, uint32_t value)
+void kymo_stamp_init(struct kymo_stamp *stamp, const struct kymo_sequence *sequence, unsigned type,
+                     uint32_t category_id, uint32_t name_id)
 {
-    if (!value)
-        return at;
-    *at = (uint8_t)KYMO_PROTO_TAG(field, KYMO_WIRE_VARINT);
-    return kymo_varint_put(at + 1, value);
+    uint8_t *at = kymo_proto_put_uint(stamp->bytes, PB_PACKET_SEQUENCE, sequence->id);
+    uint8_t *fields = kymo_proto_put_length(at, PB_PACKET_TRACK_EVENT, 0);
+    at = kymo_proto_put_uint(fields, PB_EVENT_TYPE, type);
+    at = category_id ? kymo_proto_put_uint(at, PB_EVENT_CATEGORY_IID, category_id) : at;
+    at = name_id ? kymo_proto_put_uint(at, PB_EVENT_NAME_IID, name_id) : at;
+    stamp->event_size = fields[-1] = (uint8_t)(at - fields);
+    stamp->size = (uint8_t)(at - stamp->bytes);
 }
 
-/* Writes a stamp's bytes at `at`; `*event` is where the TrackEvent's fields start. */
-static uint8_t *put_fields(uint8_t *at, uint32_t sequence_id, unsigned type, uint32_t category_id,
-                           uint32_t name_id, uint8_t **event)
+uint8_t *kymo_sequence_end_long_event(struct kymo_open_event open, const uint8_t *end)
 {
-    at = put_nonzero(at, PB_PACKET_SEQUENCE, sequence_id);
-    *at = KYMO_PROTO_TAG(PB_PACKET_TRACK_EVENT, KYMO_WIRE_BYTES);
-    *event = at + 2;
-    at = put_nonzero(*event, PB_EVENT_TYPE, type);
-    at = put_nonzero(at, PB_EVENT_CATEGORY_IID, category_id);
-    return put_nonzero(at, PB_EVENT_NAME_IID, name_id);
-}
+    /* What lies between the two lengths: the time, the sequence and the TrackEvent's tag. */
+    uint8_t between[KYMO_STAMPED_MAX];
+    size_t between_size = (size_t)(open.fields - open.packet) - 3;
+    memcpy(between, open.packet + 2, sizeof(between));
 
-struct kymo_stamp kymo_sequence_stamp(const struct kymo_sequence *sequence, unsigned type,
-                                      uint32_t category_id, uint32_t name_id)
-{
-    struct kymo_stamp stamp = { 0 };
-    uint8_t *event,
-        *end = put_fields(stamp.bytes, sequence->id, type, category_id, name_id, &event);
-    event[-1] = (uint8_t)(end - event);
-    stamp.size = (uint8_t)(end - stamp.bytes);
-    return stamp;
-}
-
-struct kymo_open_event kymo_sequence_begin_event(struct kymo_sequence *sequence, uint64_t time_ns,
-                                                 unsigned type, uint32_t category_id,
-                                                 uint32_t name_id)
-{
-    struct kymo_buffer *out = &sequence->writer->packets;
-    time_ns = KYMO_MAX(time_ns, sequence->time_ns);
-    struct kymo_open_event open = { .packet = kymo_proto_begin(out, PB_TRACE_PACKET) };
-    kymo_proto_uint(out, PB_PACKET_TIMESTAMP, time_ns - sequence->time_ns);
-    sequence->time_ns = time_ns;
-
-    uint8_t *event, *at = kymo_buffer_reserve(out, sizeof(struct kymo_stamp));
-    if (at) {
-        kymo_buffer_advance_to(out,
-                               put_fields(at, sequence->id, type, category_id, name_id, &event));
-        open.event = (size_t)(event - out->data);
-    }
-    return open;
-}
-
-void kymo_sequence_end_event(struct kymo_sequence *sequence, struct kymo_open_event open)
-{
-    kymo_proto_end(&sequence->writer->packets, open.event);
-    kymo_packet_end(sequence->writer, open.packet);
+    size_t event_size = (size_t)(end - open.fields);
+    size_t packet_size = between_size + kymo_varint_size(event_size) + event_size;
+    uint8_t *new_end = open.packet + 1 + kymo_varint_size(packet_size) + packet_size;
+    memmove(new_end - event_size, open.fields, event_size);
+    uint8_t *at = mempcpy(kymo_varint_put(open.packet + 1, packet_size), between, between_size);
+    kymo_varint_put(at, event_size);
+    return new_end;
 }

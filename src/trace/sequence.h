@@ -2,8 +2,8 @@
  * A packet sequence for dense events on one track: times are deltas and names are interned, so a
  * begin takes 12 bytes and an end 10.
  *
- * An event that repeats is best made into a kymo_stamp once. Others are written field by field:
- * intern the names first, as that may write packets, then begin the event.
+ * An event starts as a kymo_stamp, which is best made once for an event that repeats. Intern all
+ * names before an event is begun, as that may write packets.
  *
  * Ownership: the writer is borrowed. Threads: the writer's.
  */
@@ -30,7 +30,8 @@ struct kymo_sequence {
 
 /* The bytes that follow the time in the packet of an event with no arguments. */
 struct kymo_stamp {
-    uint8_t bytes[23], size;
+    uint8_t bytes[22], size;
+    uint8_t event_size; /* of the TrackEvent's fields, which come last */
 };
 
 #define KYMO_STAMPED_MAX (3 + KYMO_VARINT_MAX + sizeof(struct kymo_stamp))
@@ -51,8 +52,8 @@ uint32_t kymo_sequence_intern(struct kymo_sequence *sequence, unsigned table, co
                               size_t size);
 
 /* `type` is a PB_TYPE_ value. An id of 0 is left out. */
-struct kymo_stamp kymo_sequence_stamp(const struct kymo_sequence *sequence, unsigned type,
-                                      uint32_t category_id, uint32_t name_id);
+void kymo_stamp_init(struct kymo_stamp *stamp, const struct kymo_sequence *sequence, unsigned type,
+                     uint32_t category_id, uint32_t name_id);
 
 /* Writes a packet into KYMO_STAMPED_MAX reserved bytes, and returns its end. */
 static inline uint8_t *kymo_stamp_put(uint8_t *packet, const struct kymo_stamp *stamp,
@@ -68,11 +69,37 @@ static inline uint8_t *kymo_stamp_put(uint8_t *packet, const struct kymo_stamp *
 }
 
 struct kymo_open_event {
-    size_t packet, event;
+    uint8_t *packet, *fields;
 };
 
-/* Between these two, append further TrackEvent fields to the writer's packets. */
-struct kymo_open_event kymo_sequence_begin_event(struct kymo_sequence *sequence, uint64_t time_ns,
-                                                 unsigned type, uint32_t category_id,
-                                                 uint32_t name_id);
-void kymo_sequence_end_event(struct kymo_sequence *sequence, struct kymo_open_event open);
+/* Returns room for `extra` bytes of further TrackEvent fields, or NULL when out of memory. */
+static inline uint8_t *kymo_sequence_begin_event(struct kymo_sequence *sequence,
+                                                 const struct kymo_stamp *stamp, uint64_t time_ns,
+                                                 size_t extra, struct kymo_open_event *open)
+{
+    /* Two lengths may have to grow. */
+    open->packet = kymo_buffer_reserve(&sequence->writer->packets,
+                                       KYMO_STAMPED_MAX + extra + 2 * KYMO_VARINT_MAX);
+    if (!open->packet)
+        return NULL;
+    uint64_t delta_ns = time_ns > sequence->time_ns ? time_ns - sequence->time_ns : 0;
+    sequence->time_ns += delta_ns;
+    uint8_t *end = kymo_stamp_put(open->packet, stamp, delta_ns);
+    open->fields = end - stamp->event_size;
+    return end;
+}
+
+uint8_t *kymo_sequence_end_long_event(struct kymo_open_event open, const uint8_t *end);
+
+static inline void kymo_sequence_end_event(struct kymo_sequence *sequence,
+                                           struct kymo_open_event open, const uint8_t *end)
+{
+    if (KYMO_LIKELY(end - open.packet - 2 < 0x80)) {
+        open.packet[1] = (uint8_t)(end - open.packet - 2);
+        open.fields[-1] = (uint8_t)(end - open.fields);
+    } else {
+        end = kymo_sequence_end_long_event(open, end);
+    }
+    kymo_buffer_advance_to(&sequence->writer->packets, end);
+    kymo_writer_commit(sequence->writer);
+}

@@ -32,6 +32,17 @@ TEST(outside_text_is_made_safe)
     kymo_buffer_deinit(&out);
 }
 
+TEST(a_high_byte_is_seen_anywhere)
+{
+    for (size_t size = 0; size < 50; size++) {
+        for (size_t at = 0; at <= size; at++) {
+            uint8_t text[50] = { 0 };
+            text[at] = 0x80;
+            assert_int_equal(kymo_text_is_ascii(text, size), at == size);
+        }
+    }
+}
+
 TEST(shell_words_are_quoted_where_needed)
 {
     static const char *const rows[][2] = {
@@ -91,6 +102,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(outside_text_is_made_safe),
+        cmocka_unit_test(a_high_byte_is_seen_anywhere),
         cmocka_unit_test(shell_words_are_quoted_where_needed),
         cmocka_unit_test(the_nearest_name_wins),
         cmocka_unit_test(varints_read_back_and_fail_when_cut),

@@ -404,6 +404,20 @@ def test_a_dump_nests_under_spans_from_before_its_window():
     assert argument(trace, "trigger", "detail").endswith(": broken")
 
 
+def test_a_dump_has_just_the_async_spans_that_are_still_open():
+    puppet = watch("--on", "app", "--memory", "4M")
+    puppet.do("jobs 1000", "steps 300000", "trigger broken")
+    found = saved(puppet).column("""select extract_arg(arg_set_id, 'debug.id') as n from slice
+                                    where name in ('job', 'nap') order by n""")
+    assert found == list(range(100, 1001, 100))
+
+
+def test_an_async_span_that_ends_late_is_slow():
+    puppet = watch("--on", "slow=nap:4ms")
+    puppet.do("jobs 0")
+    assert argument(saved(puppet), "trigger", "subject") == "nap"
+
+
 @pytest.mark.parametrize("verb", ["begin", "async"])
 def test_a_span_that_never_ends_is_slow(verb):
     puppet = watch("--on", "slow=stuck:600ms", "--keep", "100ms")

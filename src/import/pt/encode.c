@@ -41,9 +41,9 @@ static void make_stamp(struct encoder *encoder, uint32_t name)
     const char *text = name ? encoder->spool->names.items[name - 1] : NULL;
     uint32_t id =
         text ? kymo_sequence_intern(sequence, PB_INTERNED_EVENT_NAME, text, strlen(text)) : 0;
-    encoder->stamps[name] = (struct known_stamp){
-        kymo_sequence_stamp(sequence, name ? PB_TYPE_BEGIN : PB_TYPE_END, 0, id), encoder->starts
-    };
+    struct known_stamp *known = &encoder->stamps[name];
+    kymo_stamp_init(&known->stamp, sequence, name ? PB_TYPE_BEGIN : PB_TYPE_END, 0, id);
+    known->start = encoder->starts;
 }
 
 static void put_step(void *context, uint64_t delta_ns, uint32_t name)

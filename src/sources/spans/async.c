@@ -16,6 +16,13 @@ struct parsed_sites {
     struct kymo_parsed_event events[PARSED_SITES];
 };
 
+/* Begins of the block at hand. Most end in it too, and so need never become open spans. */
+#define YOUNG_SPANS 256
+struct young_span {
+    uint64_t key;
+    const struct kymo_async_event *begin; /* NULL in a free slot */
+};
+
 static bool is_begin(const uint64_t *record)
 {
     return kymo_record_kind(*record) == KYMO_EVENT_ASYNC_BEGIN;
@@ -35,8 +42,8 @@ static void carry(struct kymo_span_block *block, struct kymo_open_span *span)
 }
 
 /* NULL if the record is malformed. */
-static const struct kymo_parsed_event *parse(struct parsed_sites *parsed, struct kymo_sites *sites,
-                                             const uint64_t *record)
+static struct kymo_parsed_event *parse(struct parsed_sites *parsed, struct kymo_sites *sites,
+                                       const uint64_t *record)
 {
     uint32_t site = kymo_record_site(*record), slot = kymo_head_slot(site, PARSED_SITES);
     struct kymo_parsed_event *event = &parsed->events[slot];
@@ -71,10 +78,35 @@ static void follow(struct kymo_reducer *reducer, struct kymo_span_block *block,
         kymo_open_span_close(producer, span);
 }
 
+static void grow_up(struct kymo_reducer *reducer, struct kymo_span_block *block,
+                    struct young_span *young)
+{
+    if (young->begin)
+        follow(reducer, block, KYMO_TAKE_PTR(young->begin), young->key);
+}
+
+static void take(struct kymo_reducer *reducer, struct kymo_span_block *block,
+                 struct young_span *young, const struct kymo_async_event *event, uint64_t key)
+{
+    if (young->begin && young->key == key && !is_begin(event->record) &&
+        event->time_ns - young->begin->time_ns < reducer->slow_ns) {
+        young->begin = NULL;
+        return;
+    }
+    grow_up(reducer, block, young);
+    const struct kymo_map *older = &block->producer->async_spans;
+    if (is_begin(event->record) && !(older->count && kymo_map_get(older, key)))
+        *young = (struct young_span){ key, event };
+    else
+        follow(reducer, block, event, key);
+}
+
 void kymo_async_reduce(struct kymo_reducer *reducer, struct kymo_span_block *block)
 {
     struct kymo_async_event *events = reducer->async_events.items;
     size_t count = reducer->async_events.count, sorted = 1;
+    if (!count)
+        return;
     while (sorted < count && events[sorted - 1].time_ns <= events[sorted].time_ns)
         sorted++;
     if (sorted < count)
@@ -82,12 +114,16 @@ void kymo_async_reduce(struct kymo_reducer *reducer, struct kymo_span_block *blo
 
     struct parsed_sites parsed;
     memset(parsed.sites, 0, sizeof(parsed.sites));
+    struct young_span young[YOUNG_SPANS] = { 0 };
     KYMO_ARRAY_FOREACH(event, &reducer->async_events) {
-        const struct kymo_parsed_event *values =
-            parse(&parsed, block->producer->sites, event->record);
-        if (values)
-            follow(reducer, block, event, kymo_async_key(values));
+        struct kymo_parsed_event *values = parse(&parsed, block->producer->sites, event->record);
+        if (!values)
+            continue;
+        uint64_t key = kymo_async_key(values);
+        take(reducer, block, &young[key % YOUNG_SPANS], event, key);
     }
+    for (size_t i = 0; i < YOUNG_SPANS; i++)
+        grow_up(reducer, block, &young[i]);
     reducer->async_events.count = 0;
 }
 

@@ -50,10 +50,3 @@ void kymo_span_block_release(struct kymo_block *header)
         kymo_process_unref(block->process);
     kymo_sites_unref(block->sites);
 }
-
-uint64_t kymo_span_block_time(const struct kymo_span_block *block, uint64_t ticks)
-{
-    uint64_t time_ns =
-        kymo_line_time(kymo_lines_find(block->lines, block->line_count, ticks), ticks);
-    return KYMO_MIN(KYMO_MAX(time_ns, block->floor_ns), block->ceiling_ns);
-}

@@ -86,7 +86,12 @@ struct kymo_span_block {
 /* NULL when out of memory. */
 struct kymo_span_block *kymo_span_block_create(size_t lines, size_t runs, size_t words);
 
-uint64_t kymo_span_block_time(const struct kymo_span_block *block, uint64_t ticks);
+static inline uint64_t kymo_span_block_time(const struct kymo_span_block *block, uint64_t ticks)
+{
+    uint64_t time_ns =
+        kymo_line_time(kymo_lines_find(block->lines, block->line_count, ticks), ticks);
+    return KYMO_MIN(KYMO_MAX(time_ns, block->floor_ns), block->ceiling_ns);
+}
 
 /* In encode.c, which fills in the type. */
 extern const struct kymo_block_type kymo_span_block_type;

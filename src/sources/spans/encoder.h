@@ -1,6 +1,6 @@
 /*
  * The state of an output's encoder of spans. encode.c keeps a sequence for each thread and its open
- * spans right, and encode_events.c writes the events.
+ * spans right, forms.c finds the ids of names and tracks, and encode_events.c writes the events.
  *
  * Threads: the output's.
  */
@@ -23,7 +23,8 @@ struct kymo_shown_lane {
 /* An event, and the ids that its names have in a lane. The next event of its site reuses them. */
 struct kymo_form {
     uint64_t key; /* the lane's generation, the site and the kind; or 0 */
-    uint32_t category, name, arg_names[KYMO_ARGS_MAX];
+    struct kymo_stamp stamp;
+    uint32_t kind, category, arg_names[KYMO_ARGS_MAX];
     uint64_t counter_uuid;
     struct kymo_parsed_event event;
 };
@@ -38,6 +39,7 @@ struct kymo_span_encoder {
     struct kymo_map left_open;         /* by track */
     struct kymo_map first_serials;     /* of each stream's first block here */
     struct kymo_shown_lane async_lane; /* for async spans that began before the window */
+    struct kymo_buffer text;           /* the string at hand, as UTF-8 */
     uint32_t last_generation;
     struct kymo_cached_stamp {
         uint64_t key; /* a lane's generation and a record's head */
@@ -47,12 +49,23 @@ struct kymo_span_encoder {
     struct kymo_form forms[KYMO_FORMS];
 };
 
+/* Fills a form from a record that is no note and no plain end. False if that is malformed. */
+bool kymo_form_init(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
+                    struct kymo_form *form, const uint64_t *record);
+
+/* Gives a form the ids of its event's names. With `has_ids`, only the event's own name is new. */
+void kymo_form_fill(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
+                    struct kymo_form *form, bool has_ids);
+
+/* The uuid of an async event's track, which it describes if need be. */
+uint64_t kymo_form_async_track(struct kymo_span_encoder *encoder, struct kymo_form *form);
+
 void kymo_encode_records(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
                          const struct kymo_segment *segment);
 
 /* Ends spans whose own ends will not come, and says why in `mark`. */
-void kymo_encode_cuts(struct kymo_shown_lane *lane, uint64_t count, uint64_t time_ns,
-                      const char *mark);
+void kymo_encode_cuts(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
+                      uint64_t count, uint64_t time_ns, const char *mark);
 
 /* Begins a span whose own begin is not in this trace, no later than `by_ns`. */
 void kymo_encode_open_span(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,

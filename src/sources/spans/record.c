@@ -47,23 +47,16 @@ void kymo_sites_unref(struct kymo_sites *sites)
     free(sites);
 }
 
-static inline struct kymo_text read_text(struct kymo_cursor *cursor)
-{
-    size_t size = kymo_cursor_u16(cursor);
-    const uint8_t *bytes = kymo_cursor_bytes(cursor, size);
-    return bytes ? (struct kymo_text){ bytes, size } : (struct kymo_text){ cursor->end, 0 };
-}
-
 static bool read_description(struct kymo_cursor *cursor, struct kymo_parsed_event *out)
 {
-    out->category = read_text(cursor);
-    out->name = read_text(cursor);
+    out->category = kymo_text_read(cursor);
+    out->name = kymo_text_read(cursor);
     out->count = kymo_cursor_u8(cursor);
     if (out->count > KYMO_ARGS_MAX)
         return false;
     for (size_t i = 0; i < out->count; i++) {
         out->args[i].type = kymo_cursor_u8(cursor);
-        out->args[i].name = read_text(cursor);
+        out->args[i].name = kymo_text_read(cursor);
     }
     return !cursor->failed;
 }
@@ -108,48 +101,19 @@ static bool read_site(struct kymo_sites *sites, uint32_t id, struct kymo_parsed_
     return read_description(&cursor, out);
 }
 
-static struct kymo_cursor payload_of(const uint64_t *record)
-{
-    return kymo_cursor_over(record + 1, kymo_record_payload_words(*record) * sizeof(*record));
-}
-
-/* Inlined, so that the cursor stays in registers. */
-__attribute__((always_inline)) static inline bool read_values(struct kymo_cursor payload,
-                                                              struct kymo_parsed_event *event)
-{
-    for (struct kymo_parsed_arg *arg = event->args; arg < event->args + event->count; arg++) {
-        if (arg->type == KYMO_ARG_STRING || arg->type == KYMO_ARG_NAME)
-            arg->text = read_text(&payload);
-        else
-            arg->bits = kymo_cursor_u64(&payload);
-        if (arg->type == KYMO_ARG_NAME) {
-            event->name = arg->text;
-            event->has_own_name = true;
-        } else if (arg->type == KYMO_ARG_ID) {
-            event->async_id = arg->bits;
-        }
-    }
-    return !payload.failed;
-}
-
 bool kymo_record_parse(const uint64_t *record, struct kymo_sites *sites,
                        struct kymo_parsed_event *out)
 {
-    struct kymo_cursor payload = payload_of(record);
+    struct kymo_cursor payload = kymo_record_payload(record);
     uint32_t site = kymo_record_site(*record);
-    out->async_id = 0;
+    out->async_id = out->name_hash = 0;
     out->has_own_name = false;
     return (site ? read_site(sites, site, out) : read_description(&payload, out)) &&
-           read_values(payload, out);
-}
-
-bool kymo_record_reparse(const uint64_t *record, struct kymo_parsed_event *event)
-{
-    return read_values(payload_of(record), event);
+           kymo_values_read(payload, out);
 }
 
 struct kymo_text kymo_note_text(const uint64_t *record)
 {
-    struct kymo_cursor payload = payload_of(record);
-    return read_text(&payload);
+    struct kymo_cursor payload = kymo_record_payload(record);
+    return kymo_text_read(&payload);
 }

@@ -18,16 +18,26 @@ struct kymo_text {
     size_t size;
 };
 
+static inline struct kymo_text kymo_text_of(const char *string)
+{
+    return (struct kymo_text){ (const uint8_t *)string, strlen(string) };
+}
+
 struct kymo_parsed_arg {
     uint8_t type; /* a kymo_arg_type */
     struct kymo_text name, text;
     uint64_t bits; /* of a value that is not text */
 };
 
+static inline bool kymo_arg_is_annotation(const struct kymo_parsed_arg *arg)
+{
+    return arg->type >= KYMO_ARG_INT && arg->type <= KYMO_ARG_STRING;
+}
+
 /* Borrows from the record and the sites. */
 struct kymo_parsed_event {
     struct kymo_text category, name; /* a name made at run time has replaced the site's */
-    uint64_t async_id;
+    uint64_t async_id, name_hash;    /* the hash is 0 until it is needed */
     bool has_own_name;
     size_t count;
     struct kymo_parsed_arg args[KYMO_ARGS_MAX];
@@ -47,13 +57,50 @@ bool kymo_sites_add(struct kymo_sites *sites, const uint64_t *area, uint32_t sit
 bool kymo_record_parse(const uint64_t *record, struct kymo_sites *sites,
                        struct kymo_parsed_event *out);
 
-/* The same, but quicker: `event` was parsed from a record of the same site, which is not 0. */
-bool kymo_record_reparse(const uint64_t *record, struct kymo_parsed_event *event);
+static inline struct kymo_cursor kymo_record_payload(const uint64_t *record)
+{
+    return kymo_cursor_over(record + 1, kymo_record_payload_words(*record) * sizeof(*record));
+}
+
+static inline struct kymo_text kymo_text_read(struct kymo_cursor *cursor)
+{
+    size_t size = kymo_cursor_u16(cursor);
+    const uint8_t *bytes = kymo_cursor_bytes(cursor, size);
+    return bytes ? (struct kymo_text){ bytes, size } : (struct kymo_text){ cursor->end, 0 };
+}
+
+/* Inlined, so that the cursor stays in registers. */
+KYMO_ALWAYS_INLINE bool kymo_values_read(struct kymo_cursor payload,
+                                         struct kymo_parsed_event *event)
+{
+    for (struct kymo_parsed_arg *arg = event->args; arg < event->args + event->count; arg++) {
+        if (arg->type == KYMO_ARG_STRING || arg->type == KYMO_ARG_NAME)
+            arg->text = kymo_text_read(&payload);
+        else
+            arg->bits = kymo_cursor_u64(&payload);
+        if (arg->type == KYMO_ARG_NAME) {
+            event->name = arg->text;
+            event->name_hash = 0;
+            event->has_own_name = true;
+        } else if (arg->type == KYMO_ARG_ID) {
+            event->async_id = arg->bits;
+        }
+    }
+    return !payload.failed;
+}
+
+/* A quicker parse, where `event` was parsed from a record of the same site, which is not 0. */
+KYMO_ALWAYS_INLINE bool kymo_record_reparse(const uint64_t *record, struct kymo_parsed_event *event)
+{
+    return kymo_values_read(kymo_record_payload(record), event);
+}
 
 /* What tells an async span from the others of its process. */
-static inline uint64_t kymo_async_key(const struct kymo_parsed_event *event)
+static inline uint64_t kymo_async_key(struct kymo_parsed_event *event)
 {
-    return kymo_hash_bytes(event->name.bytes, event->name.size) ^ kymo_hash_u64(event->async_id);
+    if (!event->name_hash)
+        event->name_hash = kymo_hash_bytes(event->name.bytes, event->name.size);
+    return event->name_hash ^ kymo_hash_u64(event->async_id);
 }
 
 /* The text that is the payload of a note. */

@@ -319,7 +319,7 @@ static bool take_record(struct scan *scan, uint64_t *record, const uint64_t *end
                            (struct kymo_async_event){ record, time_of(scan) });
 }
 
-/* Takes plain begins and ends, which are nearly all there is, up to the first other record. */
+/* Takes spans, instants and counters, which are nearly all there is, up to any other record. */
 static uint64_t *take_plain(struct scan *scan, uint64_t *start, const uint64_t *end)
 {
     if (scan->lane->excess || !scan->lane->id)
@@ -331,27 +331,33 @@ static uint64_t *take_plain(struct scan *scan, uint64_t *start, const uint64_t *
     const size_t site_count = scan->producer->known_sites.count;
     const uint64_t base = scan->lane->base, slow_ticks = scan->slow_ticks;
 
-    uint64_t *at = start;
+    uint64_t *at = start, last_ticks = scan->lane->ticks, payload_words = 0;
     for (; at < end; at++) {
-        uint32_t head = (uint32_t)*at;
+        uint32_t head = (uint32_t)*at, kind = kymo_record_kind(head), site = kymo_record_site(head);
         uint64_t ticks = base + (*at >> 32);
         if (head == KYMO_EVENT_END) {
             if (top == floor || ticks - top[-1].ticks >= slow_ticks)
                 break;
             top--;
         } else {
-            /* With a payload, this is past every site. */
-            size_t site = head >> 3;
-            if (kymo_record_kind(head) != KYMO_EVENT_BEGIN || site >= site_count || !known[site] ||
-                top == ceiling)
+            uint32_t payload = kymo_record_payload_words(head);
+            if (site >= site_count || !known[site] || payload >= end - at)
                 break;
-            *top++ = (struct kymo_frame){ at, ticks };
+            if (kind == KYMO_EVENT_BEGIN && top < ceiling)
+                *top++ = (struct kymo_frame){ at, ticks };
+            else if (kind != KYMO_EVENT_INSTANT && kind != KYMO_EVENT_COUNTER)
+                break;
+            /* A branch, so that reading the next record need not wait for this one. */
+            if (KYMO_UNLIKELY(payload)) {
+                at += payload;
+                payload_words += payload;
+            }
         }
+        last_ticks = ticks;
     }
-    if (at > start)
-        scan->lane->ticks = base + (at[-1] >> 32);
+    scan->lane->ticks = last_ticks;
     scan->depth = (uint32_t)(top - frames);
-    scan->block->block.events += (uint64_t)(at - start);
+    scan->block->block.events += (uint64_t)(at - start) - payload_words;
     return at;
 }
 

@@ -114,8 +114,8 @@ size_t kymo_timeline_since(const struct kymo_timeline *timeline, uint64_t time_n
     return first;
 }
 
-const struct kymo_tick_line *kymo_lines_find(const struct kymo_tick_line *lines, size_t count,
-                                             uint64_t ticks)
+const struct kymo_tick_line *kymo_lines_search(const struct kymo_tick_line *lines, size_t count,
+                                               uint64_t ticks)
 {
     const struct kymo_tick_line *nearest = lines;
     uint64_t nearest_distance = UINT64_MAX;

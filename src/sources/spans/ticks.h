@@ -48,6 +48,15 @@ static inline uint64_t kymo_line_time(const struct kymo_tick_line *line, uint64_
     return line->time_ns + (uint64_t)(scaled >> 32);
 }
 
+const struct kymo_tick_line *kymo_lines_search(const struct kymo_tick_line *lines, size_t count,
+                                               uint64_t ticks);
+
 /* The newest line that holds `ticks`, or else the nearest. There must be one. */
-const struct kymo_tick_line *kymo_lines_find(const struct kymo_tick_line *lines, size_t count,
-                                             uint64_t ticks);
+static inline const struct kymo_tick_line *kymo_lines_find(const struct kymo_tick_line *lines,
+                                                           size_t count, uint64_t ticks)
+{
+    const struct kymo_tick_line *newest = &lines[count - 1];
+    return count == 1 || ticks - newest->ticks <= newest->length
+               ? newest
+               : kymo_lines_search(lines, count, ticks);
+}

@@ -108,7 +108,7 @@ __attribute__((weak)) size_t fuzz_heap_limit(size_t input_size)
 int LLVMFuzzerInitialize(KYMO_UNUSED int *argc, KYMO_UNUSED char ***argv)
 {
     /* So that a seeded run repeats. */
-    kymo_hash_key = 1;
+    kymo_hash_key = 0x243f6a8885a308d3;
     json_global_set_string_hash(JSON_C_STR_HASH_PERLLIKE);
     __sanitizer_install_malloc_and_free_hooks(on_malloc, on_free);
     return 0;

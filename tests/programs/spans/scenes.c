@@ -295,6 +295,19 @@ static void scribble(void)
     steps(1000);
 }
 
+/* Overlapping async spans, of which every hundredth stays open, and one that takes 5 ms. */
+static void jobs(long count)
+{
+    for (long id = 1; id <= count; id++)
+        KYMO_ASYNC_BEGIN(id, "job", KYMO_INT("id", id));
+    for (long id = 1; id <= count; id++)
+        if (id % 100)
+            KYMO_ASYNC_END(id, "job");
+    KYMO_ASYNC_BEGIN(1, "nap");
+    usleep(5000);
+    KYMO_ASYNC_END(1, "nap");
+}
+
 /* Obeys lines of standard input, and numbers its answers. */
 static void puppet(void)
 {
@@ -306,6 +319,8 @@ static void puppet(void)
             KYMO_END();
         else if (strcmp(verb, "async") == 0)
             KYMO_ASYNC_BEGIN(line, "", KYMO_NAME(word));
+        else if (strcmp(verb, "jobs") == 0)
+            jobs(strtol(word, NULL, 10));
         else if (strcmp(verb, "steps") == 0)
             steps(strtol(word, NULL, 10));
         else if (strcmp(verb, "trigger") == 0)
