@@ -91,6 +91,8 @@ static void sched_drain(struct kymo_source *source, struct kymo_drain *drain)
 /* As the kernel reports a state to ftrace: only its highest bit. */
 static inline uint32_t reported_state(uint32_t bits)
 {
+    if (KYMO_LIKELY(bits <= KYMO_TASK_UNINTERRUPTIBLE))
+        return bits;
     if (bits & STATE_AS_UNINTERRUPTIBLE)
         return KYMO_TASK_UNINTERRUPTIBLE;
     if ((bits & STATE_IDLE) == STATE_IDLE)
@@ -110,24 +112,19 @@ static void lose_up_to(struct sched *sched, unsigned cpu, uint64_t total, uint64
     sched->cpus[cpu].lost = total;
 }
 
-static void reduce_page(struct sched *sched, unsigned cpu, const struct kymo_bpf_event *events,
-                        uint64_t offset_ns)
+/* Takes events up to `end`, or to the first record that is none, and returns where it stopped. */
+static const struct kymo_bpf_event *reduce_events(struct sched *sched, unsigned cpu,
+                                                  const struct kymo_bpf_event *event,
+                                                  const struct kymo_bpf_event *end,
+                                                  uint64_t offset_ns)
 {
-    struct kymo_bpf_event *current = &sched->cpus[cpu].current;
-    for (const struct kymo_bpf_event *event = events;
-         event < events + PAGE_EVENTS && event->kind != KYMO_BPF_END; event++) {
-        if (KYMO_UNLIKELY(event->kind == KYMO_BPF_CURRENT)) {
-            *current = *event;
-            continue;
-        }
+    struct kymo_sched_builder *builder = sched->builder;
+    const struct kymo_bpf_event *current = &sched->cpus[cpu].current;
+    for (; event < end && event->kind > KYMO_BPF_CURRENT; event++) {
         uint64_t time_ns = event->time_ns + offset_ns;
-        if (KYMO_UNLIKELY(current->kind == KYMO_BPF_CURRENT && current->detail)) {
-            lose_up_to(sched, cpu, current->time_ns, time_ns);
-            current->detail = 0;
-        }
         if (event->kind >= KYMO_BPF_WAKING_BY_TASK) {
             kymo_sched_builder_waking(
-                sched->builder, cpu,
+                builder, cpu,
                 &(struct kymo_waking){ time_ns, task_of(event), current->tid, event->detail,
                                        event->kind - KYMO_BPF_WAKING_BY_TASK });
             continue;
@@ -135,12 +132,34 @@ static void reduce_page(struct sched *sched, unsigned cpu, const struct kymo_bpf
         uint32_t state =
             event->kind == KYMO_BPF_SWITCH ? reported_state(event->detail) : KYMO_TASK_PREEMPTED;
         kymo_sched_builder_switch(
-            sched->builder, cpu,
+            builder, cpu,
             &(struct kymo_switch){ time_ns, task_of(current), task_of(event), state });
-        *current = *event;
+        current = event;
+    }
+    sched->cpus[cpu].current = *current;
+    return event;
+}
+
+static void reduce_page(struct sched *sched, unsigned cpu, const struct kymo_bpf_event *event,
+                        uint64_t offset_ns)
+{
+    struct kymo_bpf_event *current = &sched->cpus[cpu].current;
+    const struct kymo_bpf_event *end = event + PAGE_EVENTS;
+    while (event < end && event->kind != KYMO_BPF_END) {
+        if (event->kind == KYMO_BPF_CURRENT) {
+            *current = *event++;
+            continue;
+        }
+        if (current->kind == KYMO_BPF_CURRENT && current->detail) {
+            lose_up_to(sched, cpu, current->time_ns, event->time_ns + offset_ns);
+            current->detail = 0;
+        }
+        event = reduce_events(sched, cpu, event, end, offset_ns);
     }
 }
 
+_Static_assert(KYMO_BPF_END < KYMO_BPF_CURRENT && KYMO_BPF_CURRENT + 1 == KYMO_BPF_SWITCH,
+               "events come after the other kinds");
 _Static_assert(KYMO_BPF_WAKING_BY_HARDIRQ - KYMO_BPF_WAKING_BY_TASK == KYMO_WAKING_BY_HARDIRQ &&
                    KYMO_BPF_WAKING_BY_SOFTIRQ - KYMO_BPF_WAKING_BY_TASK == KYMO_WAKING_BY_SOFTIRQ,
                "the kinds of waking are in the builder's order");

@@ -84,13 +84,21 @@ static void put_name(struct kymo_buffer *out, uint32_t field, const struct kymo_
 /* The idle task comes after the block's own in the table of names. */
 static const struct kymo_sched_task idle = { 0, 120, "swapper" };
 
-/* For a value below 2^28, with no branch. */
-static inline struct varint short_varint(uint64_t value)
+/* For values below 2^14 and 2^28, with no branch. Adding bits to themselves moves them up one. */
+static inline struct varint tiny_varint(uint32_t value)
 {
-    uint64_t spread = (value & 0x7f) | (value << 1 & 0x7f00) | (value << 2 & 0x7f0000) |
-                      (value << 3 & 0x7f000000);
-    unsigned last = (unsigned)(63 - __builtin_clzll(spread | 1)) / 8;
-    return (struct varint){ spread | 0x808080 >> (24 - 8 * last), last + 1 };
+    uint32_t is_long = value > 0x7f;
+    return (struct varint){ value + (value & ~0x7fU) + (is_long << 7), 1 + is_long };
+}
+
+static inline struct varint short_varint(uint32_t value)
+{
+    static const uint32_t continuations[] = { 0, 0x80, 0x8080, 0x808080 };
+    uint64_t last = (uint64_t)(value >= 1 << 7) + (value >= 1 << 14) + (value >= 1 << 21);
+    value += value & ~0x7fU;
+    value += value & ~0x7fffU;
+    value += value & ~0x7fffffU;
+    return (struct varint){ value | continuations[last], last + 1 };
 }
 
 static inline uint8_t *put_varint(uint8_t *at, struct varint varint)
@@ -101,7 +109,7 @@ static inline uint8_t *put_varint(uint8_t *at, struct varint varint)
 
 static inline uint8_t *put_number(uint8_t *at, uint64_t value)
 {
-    return KYMO_LIKELY(value < 1 << 28) ? put_varint(at, short_varint(value))
+    return KYMO_LIKELY(value < 1 << 28) ? put_varint(at, short_varint((uint32_t)value))
                                         : kymo_varint_put(at, value);
 }
 
@@ -120,13 +128,13 @@ static struct entries entries_of(const struct kymo_sched_task *task, uint32_t pl
                              varint_of(place), task->tid };
 }
 
-__attribute__((always_inline)) static inline void
-compact_switch(struct bundle *bundle, uint64_t time_ns, uint64_t state, size_t place)
+KYMO_ALWAYS_INLINE void compact_switch(struct bundle *bundle, uint64_t time_ns, uint64_t state,
+                                       size_t place)
 {
     const struct entries *next = &bundle->entries[place];
     uint8_t **at = bundle->at;
     at[SWITCH_TIME] = put_number(at[SWITCH_TIME], time_ns - bundle->switch_ns);
-    at[SWITCH_STATE] = put_varint(at[SWITCH_STATE], short_varint(state));
+    at[SWITCH_STATE] = put_varint(at[SWITCH_STATE], tiny_varint((uint32_t)state));
     at[SWITCH_TID] = put_varint(at[SWITCH_TID], next->tid);
     at[SWITCH_PRIORITY] = put_varint(at[SWITCH_PRIORITY], next->priority);
     at[SWITCH_NAME] = put_varint(at[SWITCH_NAME], next->name);
@@ -134,16 +142,14 @@ compact_switch(struct bundle *bundle, uint64_t time_ns, uint64_t state, size_t p
     bundle->cpu.running = next->id;
 }
 
-__attribute__((always_inline)) static inline void compact_waking(struct bundle *bundle,
-                                                                 uint64_t time_ns, size_t place,
-                                                                 uint64_t target_cpu,
-                                                                 unsigned context)
+KYMO_ALWAYS_INLINE void compact_waking(struct bundle *bundle, uint64_t time_ns, size_t place,
+                                       uint64_t target_cpu, unsigned context)
 {
     const struct entries *task = &bundle->entries[place];
     uint8_t **at = bundle->at;
     at[WAKING_TIME] = put_number(at[WAKING_TIME], time_ns - bundle->waking_ns);
     at[WAKING_TID] = put_varint(at[WAKING_TID], task->tid);
-    at[WAKING_CPU] = put_varint(at[WAKING_CPU], short_varint(target_cpu));
+    at[WAKING_CPU] = put_varint(at[WAKING_CPU], tiny_varint((uint32_t)target_cpu));
     at[WAKING_PRIORITY] = put_varint(at[WAKING_PRIORITY], task->priority);
     at[WAKING_NAME] = put_varint(at[WAKING_NAME], task->name);
     *at[WAKING_FLAGS]++ = context_flags[context];
