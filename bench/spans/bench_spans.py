@@ -15,18 +15,19 @@ HERE = Path(__file__).parent
 BURST = 5000
 RATE = 2_000_000  # spans a second, which every tracer here can keep up with
 OFFLINE = ("unshare", "--net")  # both peers listen on the network by default
-CALLS = [  # what it is, its name in calls.h, and the size of its text
-    ("Instant", "INSTANT", 0),
-    ("Counter", "COUNTER", 0),
-    ("Span in a category", "CATEGORY", 0),
-    ("Span with two numbers", "NUMBERS", 0),
-    ("Span with a flow", "FLOW", 0),
-    ("Async span", "ASYNC", 0),
-    ("Span with a 20-byte string", "STRING", 20),
-    ("Span with a 200-byte string", "STRING", 200),
-    ("Span with a 20-byte run-time name", "NAMED", 20),
-    ("Span with a 200-byte run-time name", "NAMED", 200),
-    ("kymo_begin() and kymo_end(), 20-byte name", "FUNCTIONS", 20),
+CALLS = [  # what it is, its name in calls.h, and its text
+    ("Instant", "INSTANT", ""),
+    ("Counter", "COUNTER", ""),
+    ("Span in a category", "CATEGORY", ""),
+    ("Span with two numbers", "NUMBERS", ""),
+    ("Span with a flow", "FLOW", ""),
+    ("Async span", "ASYNC", ""),
+    ("Span with a 20-byte string", "STRING", "x" * 20),
+    ("Span with a 200-byte string", "STRING", "x" * 200),
+    ("Span with a 66-character Chinese string", "STRING", "漢" * 66),
+    ("Span with a 20-byte run-time name", "NAMED", "x" * 20),
+    ("Span with a 200-byte run-time name", "NAMED", "x" * 200),
+    ("kymo_begin() and kymo_end(), 20-byte name", "FUNCTIONS", "x" * 20),
 ]
 
 
@@ -119,8 +120,8 @@ def bench_calls() -> Iterator[Row]:
     tracy = build_tracy()
     bursts, rate = 200, 2_000_000
 
-    def measure(session: Lttng, label: str, call: str, size: int) -> Iterator[Row]:
-        shape = (1, bursts, rate, call, "x" * size)
+    def measure(session: Lttng, label: str, call: str, text: str) -> Iterator[Row]:
+        shape = (1, bursts, rate, call, text)
 
         def recorded(kind: str) -> Usage:
             Path("trace").unlink(missing_ok=True)

@@ -5,11 +5,21 @@
 #include <pthread.h>
 #include <wchar.h>
 
+#define CHARACTER_MAX 0x10ffff /* glibc decodes higher ones too */
+
 static locale_t utf8;
 
 static void load_utf8(void)
 {
     utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
+}
+
+/* Returns the locale to go back to. */
+static locale_t use_utf8(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_utf8);
+    return uselocale(utf8);
 }
 
 /* The length of the character at `at`, or 0 if the bytes are not UTF-8. */
@@ -19,32 +29,51 @@ static size_t decode(const uint8_t *at, size_t left, wchar_t *character)
     if (*at < 0x80)
         return 1;
 
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_utf8);
-    locale_t previous = uselocale(utf8);
+    locale_t previous = use_utf8();
     size_t length = mbrtowc(character, (const char *)at, left, &(mbstate_t){ 0 });
     uselocale(previous);
-    return length <= 4 && *character <= 0x10ffff ? length : 0;
+    return length <= 4 && *character <= CHARACTER_MAX ? length : 0;
 }
 
-bool kymo_text_is_ascii(const void *bytes, size_t size)
+/* Much quicker than decoding each character. It also says no to text with a NUL in it. */
+static bool is_utf8(const char *text, size_t size)
+{
+    locale_t previous = use_utf8();
+    mbstate_t state = { 0 };
+    bool is_valid = true;
+    wchar_t wide[256];
+    for (size_t done = 0; is_valid && done < size; done += KYMO_COUNT(wide)) {
+        const char *at = text + done;
+        size_t count = mbsnrtowcs(wide, &at, KYMO_MIN(size - done, KYMO_COUNT(wide)),
+                                  KYMO_COUNT(wide), &state);
+        is_valid = count != (size_t)-1 && at;
+        for (size_t i = 0; is_valid && i < count; i++)
+            is_valid = wide[i] <= CHARACTER_MAX;
+    }
+    uselocale(previous);
+    return is_valid && mbsinit(&state);
+}
+
+size_t kymo_text_ascii_size(const void *bytes, size_t size)
 {
     const uint8_t *text = bytes;
-    uint64_t seen = 0, words[2];
-    for (; size >= sizeof(words); size -= sizeof(words), text += sizeof(words)) {
-        memcpy(words, text, sizeof(words));
-        seen |= words[0] | words[1];
+    size_t done = 0;
+    for (uint64_t words[2]; size - done >= sizeof(words); done += sizeof(words)) {
+        memcpy(words, text + done, sizeof(words));
+        if ((words[0] | words[1]) & 0x8080808080808080)
+            break;
     }
-    while (size)
-        seen |= text[--size];
-    return !(seen & 0x8080808080808080);
+    while (done < size && text[done] < 0x80)
+        done++;
+    return done;
 }
 
 void kymo_text_append_utf8(struct kymo_buffer *out, const void *bytes, size_t size)
 {
     const uint8_t *text = bytes;
-    size_t copied = 0;
-    for (size_t i = kymo_text_is_ascii(text, size) ? size : 0; i < size;) {
+    size_t copied = 0, ascii = kymo_text_ascii_size(text, size);
+    bool is_valid = ascii == size || is_utf8((const char *)text + ascii, size - ascii);
+    for (size_t i = ascii; !is_valid && i < size;) {
         wchar_t character;
         size_t length = decode(text + i, size - i, &character);
         if (!length) {

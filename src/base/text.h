@@ -3,7 +3,8 @@
 
 #include "base/buffer.h"
 
-bool kymo_text_is_ascii(const void *bytes, size_t size);
+/* How many of the first bytes are ASCII. */
+size_t kymo_text_ascii_size(const void *bytes, size_t size);
 
 /* Appends `bytes` as valid UTF-8: each byte that is not becomes U+FFFD. */
 void kymo_text_append_utf8(struct kymo_buffer *out, const void *bytes, size_t size);

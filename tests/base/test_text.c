@@ -32,13 +32,41 @@ TEST(outside_text_is_made_safe)
     kymo_buffer_deinit(&out);
 }
 
+TEST(one_bad_sequence_is_found_anywhere_in_long_text)
+{
+    static const char *const good[] = { "a", "é", "→", "😀" };
+    static const char *const bad[][2] = {
+        { "", "" },
+        { "\xff", BAD },
+        { "\xe2\x86", BAD BAD },
+        { "\xc0\xaf", BAD BAD },
+        { "\xed\xa0\x80", BAD BAD BAD },
+        { "\xf4\x90\x80\x80", BAD BAD BAD BAD },
+    };
+    KYMO_AUTO_BUFFER struct kymo_buffer text = { 0 }, expected = { 0 }, out = { 0 };
+    uint64_t seed = 1;
+    for (int round = 0; round < 20000; round++) {
+        text.size = expected.size = out.size = 0;
+        size_t count = 1 + random_below(&seed, 220), place = random_below(&seed, count);
+        for (size_t i = 0; i < count; i++) {
+            const char *piece = good[random_below(&seed, KYMO_COUNT(good))];
+            const char *const *pair =
+                i == place ? bad[round % KYMO_COUNT(bad)] : (const char *[]){ piece, piece };
+            kymo_buffer_append(&text, pair[0], strlen(pair[0]));
+            kymo_buffer_append(&expected, pair[1], strlen(pair[1]));
+        }
+        kymo_text_append_utf8(&out, text.data, text.size);
+        assert_string_equal(kymo_buffer_text(&out), kymo_buffer_text(&expected));
+    }
+}
+
 TEST(a_high_byte_is_seen_anywhere)
 {
     for (size_t size = 0; size < 50; size++) {
         for (size_t at = 0; at <= size; at++) {
             uint8_t text[50] = { 0 };
             text[at] = 0x80;
-            assert_int_equal(kymo_text_is_ascii(text, size), at == size);
+            assert_int_equal(kymo_text_ascii_size(text, size), at);
         }
     }
 }
@@ -102,6 +130,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(outside_text_is_made_safe),
+        cmocka_unit_test(one_bad_sequence_is_found_anywhere_in_long_text),
         cmocka_unit_test(a_high_byte_is_seen_anywhere),
         cmocka_unit_test(shell_words_are_quoted_where_needed),
         cmocka_unit_test(the_nearest_name_wins),

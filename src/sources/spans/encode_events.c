@@ -15,7 +15,7 @@ static uint64_t lane_key(const struct kymo_shown_lane *lane, uint32_t head)
 static uint8_t *put_string(struct kymo_span_encoder *encoder, uint8_t *at, uint32_t name_id,
                            struct kymo_text text)
 {
-    if (!kymo_text_is_ascii(text.bytes, text.size)) {
+    if (kymo_text_ascii_size(text.bytes, text.size) < text.size) {
         encoder->text.size = 0;
         kymo_text_append_utf8(&encoder->text, text.bytes, text.size);
         if (encoder->text.failed) {
