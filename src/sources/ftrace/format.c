@@ -115,8 +115,12 @@ static struct kymo_error *convert(struct tep_event *event, struct kymo_format *f
     format->min_size =
         KYMO_MAX(format->pid.offset + format->pid.size, format->flags.offset + format->flags.size);
 
+    /* At a field that it cannot parse, the library keeps those before, but does not count them. */
+    size_t count = 0;
+    for (const struct tep_format_field *from = event->format.fields; from; from = from->next)
+        count++;
     format->name = strdup(event->name);
-    format->fields = calloc((size_t)event->format.nr_fields + 1, sizeof(*format->fields));
+    format->fields = calloc(count + 1, sizeof(*format->fields));
     if (!format->name || !format->fields)
         return kymo_error_no_memory();
     for (const struct tep_format_field *from = event->format.fields; from; from = from->next) {

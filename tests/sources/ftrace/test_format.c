@@ -168,6 +168,23 @@ TEST(a_malformed_format_is_an_error)
     }
 }
 
+TEST(the_fields_before_one_that_cannot_be_parsed_are_kept)
+{
+    static const char text[] = "name: x\nID: 1\nformat:\n"
+                               "\tfield:char common_flags;\toffset:2;\tsize:1;\tsigned:0;\n"
+                               "\tfield:int common_pid;\toffset:4;\tsize:4;\tsigned:1;\n\n"
+                               "\tfield:int a;\toffset:8;\tsize:4;\tsigned:1;\n"
+                               "\tfield:int b;\toffset:12;\tsize:4;\tsigned:1;\n"
+                               "\tfield:int c;\toffset:16;\tsize:4;\tsigned:1;\n"
+                               "\tfield:void (*d)(void);\toffset:24;\tsize:8;\tsigned:0;\n\n"
+                               "print fmt: \"\"\n";
+    struct kymo_format *format;
+    assert_ok(kymo_format_parse("test", text, strlen(text), &format));
+    assert_int_equal(format->field_count, 3);
+    assert_int_equal(kymo_format_field(format, "c")->offset, 16);
+    kymo_format_destroy(format);
+}
+
 /* libtraceevent 1.7 leaks a token of a print format that it cannot follow. */
 const char *__lsan_default_suppressions(void); /* NOLINT: the sanitizer chose the name */
 const char *__lsan_default_suppressions(void)  /* NOLINT: as above */
@@ -270,6 +287,7 @@ int main(void)
         cmocka_unit_test(every_kind_of_field_is_decoded_and_an_unknown_one_skipped),
         cmocka_unit_test(a_drawn_event_has_the_id_of_a_name_and_not_the_address),
         cmocka_unit_test(a_malformed_format_is_an_error),
+        cmocka_unit_test(the_fields_before_one_that_cannot_be_parsed_are_kept),
         cmocka_unit_test(every_format_of_this_kernel_parses),
         cmocka_unit_test(patterns_select_events_or_suggest_the_nearest),
     };
