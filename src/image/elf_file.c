@@ -13,8 +13,8 @@ static void start_libelf(void)
     elf_version(EV_CURRENT);
 }
 
-/* Whether the header leaves the count of sections, which libelf allocates for, to a wider field. */
-static bool has_extended_count(int fd)
+/* A header with no count of sections, which libelf allocates for, leaves it to a wider field. */
+static bool has_too_many_parts(int fd)
 {
     union {
         Elf32_Ehdr narrow;
@@ -23,15 +23,16 @@ static bool has_extended_count(int fd)
     if (pread(fd, &header, sizeof(header), 0) < 0)
         return true;
     if (header.wide.e_ident[EI_CLASS] == ELFCLASS32)
-        return header.narrow.e_shoff && !header.narrow.e_shnum;
-    return header.wide.e_shoff && !header.wide.e_shnum;
+        return (header.narrow.e_shoff && !header.narrow.e_shnum) ||
+               header.narrow.e_phnum > MAX_SEGMENTS;
+    return (header.wide.e_shoff && !header.wide.e_shnum) || header.wide.e_phnum > MAX_SEGMENTS;
 }
 
 Elf *kymo_elf_open(int fd)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_libelf);
-    if (fd < 0 || has_extended_count(fd))
+    if (fd < 0 || has_too_many_parts(fd))
         return NULL;
 
     /* libelf's codes are private, so only errno tells want of memory from a bad file. */
@@ -110,7 +111,7 @@ static bool notes_are_small(Elf *elf)
 static void read_layout(Elf *elf, struct kymo_layout *out)
 {
     GElf_Ehdr header;
-    if (!gelf_getehdr(elf, &header) || header.e_phnum > MAX_SEGMENTS)
+    if (!gelf_getehdr(elf, &header))
         return;
     out->entry = header.e_entry;
     out->machine = gelf_getclass(elf) == ELFCLASS64 ? header.e_machine : EM_NONE;

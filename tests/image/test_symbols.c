@@ -302,6 +302,63 @@ TEST(a_malformed_file_does_no_harm)
     assert_in_range(named, rounds / 4, rounds - 1);
 }
 
+enum stretch {
+    SEGMENTS,
+    NOTES,
+    NAMES
+};
+
+/* Makes a sparse copy of a program, whose headers claim that much of one thing. */
+static void stretch(enum stretch what, uint64_t amount)
+{
+    assert_ok(kymo_file_read(AT_FDCWD, PROGRAM("pie"), 16 * KYMO_MIB, &scratch));
+    Elf64_Ehdr *header = (void *)scratch.data;
+    Elf64_Phdr *segments = (void *)(scratch.data + header->e_phoff);
+    Elf64_Shdr *sections = (void *)(scratch.data + header->e_shoff);
+    for (size_t i = 0; i < header->e_shnum; i++) {
+        if (what == NAMES && sections[i].sh_type == SHT_SYMTAB)
+            sections[sections[i].sh_link].sh_size = amount;
+    }
+    for (size_t i = 0; i < header->e_phnum; i++) {
+        if (what == NOTES && segments[i].p_type == PT_GNU_STACK)
+            segments[i] = (Elf64_Phdr){ .p_type = PT_NOTE, .p_filesz = amount };
+    }
+    size_t table_size = header->e_phnum * sizeof(*segments);
+    if (what == SEGMENTS) {
+        header->e_phoff = (scratch.size + 7) / 8 * 8;
+        header->e_phnum = (uint16_t)amount;
+    }
+    unlink("p");
+    write_file("p", 0, scratch.data, scratch.size);
+    KYMO_AUTO_CLOSE int fd = open("p", O_WRONLY);
+    assert_int_equal(pwrite(fd, segments, table_size, (off_t)header->e_phoff), table_size);
+    assert_int_equal(ftruncate(fd, (off_t)(scratch.size + amount + KYMO_MIB)), 0);
+}
+
+TEST(a_file_past_a_limit_lacks_only_what_that_held)
+{
+    static const struct {
+        uint64_t amount;
+        const char *name;
+        enum stretch what;
+        bool has_build_id;
+    } rows[] = {
+        { 1024, "outer", SEGMENTS, true },      { 1025, "", SEGMENTS, false },
+        { 3 * KYMO_MIB, "outer", NOTES, true }, { 4 * KYMO_MIB, "outer", NOTES, false },
+        { KYMO_MIB, "outer", NAMES, true },     { 512 * KYMO_MIB + 1, "", NAMES, true },
+    };
+    uint64_t outer = address_of(PROGRAM("pie"), "outer");
+    for (size_t i = 0; i < KYMO_COUNT(rows); i++) {
+        stretch(rows[i].what, rows[i].amount);
+        struct kymo_binary *binary = open_binary("p");
+        if (strcmp(name_at(binary, outer), rows[i].name) != 0 ||
+            (binary->build_id.size != 0) != rows[i].has_build_id)
+            fail_msg("row %zu: '%s', and a build id of %d bytes", i, name_at(binary, outer),
+                     (int)binary->build_id.size);
+        kymo_binary_unref(binary);
+    }
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -319,6 +376,7 @@ int main(int argc, char **argv)
         CACHE_TEST(names_are_demangled),
         CACHE_TEST(a_name_that_doubles_at_each_level_is_cut_short),
         CACHE_TEST(a_malformed_file_does_no_harm),
+        CACHE_TEST(a_file_past_a_limit_lacks_only_what_that_held),
     };
     first_environment = argv + argc + 1;
     return cmocka_run_group_tests(tests, NULL, NULL);
