@@ -2,8 +2,8 @@
 
 #include "sources/perf/stack_encoder.h"
 
-/* The kernel's own limit is 127 by default. */
-#define MAX_CHAIN (KYMO_STACK_MAX_DEPTH / 2)
+/* The kernel's own limit on a chain is 127 by default. */
+#define MAX_KERNEL_FRAMES (KYMO_STACK_MAX_DEPTH / 2)
 #define MAX_REGISTERS 64
 #define MAX_PERIOD ((1ULL << 47) - 1)
 
@@ -164,11 +164,11 @@ static size_t read_words(struct kymo_cursor in, uint64_t *words, size_t capacity
 
 /* A sample with no call chain at all is just its instruction. */
 static size_t read_chain(const struct kymo_perf_record *record, uint64_t context, bool is_there,
-                         uint64_t *chain)
+                         uint64_t *chain, size_t capacity)
 {
     struct kymo_cursor part = kymo_perf_callchain_part(record->sample.callchain, context);
     if (kymo_cursor_left(&part) || !is_there || !record->sample.ip)
-        return read_words(part, chain, MAX_CHAIN);
+        return read_words(part, chain, capacity);
     chain[0] = record->sample.ip;
     return 1;
 }
@@ -180,8 +180,9 @@ static bool is_in_kernel(const struct kymo_perf_record *record)
 
 static size_t kernel_frames(struct kymo_profile *profile, const struct kymo_perf_record *record)
 {
-    uint64_t chain[MAX_CHAIN];
-    size_t count = read_chain(record, PERF_CONTEXT_KERNEL, is_in_kernel(record), chain);
+    uint64_t chain[MAX_KERNEL_FRAMES];
+    size_t count =
+        read_chain(record, PERF_CONTEXT_KERNEL, is_in_kernel(record), chain, KYMO_COUNT(chain));
     /* A return address may already be in the next function. */
     for (size_t i = 0; i < count; i++)
         profile->frames[i] = (struct kymo_frame){ profile->kernel, chain[i] - (i > 0) };
@@ -192,7 +193,7 @@ static size_t kernel_frames(struct kymo_profile *profile, const struct kymo_perf
 static size_t user_frames(struct kymo_profile *profile, const struct kymo_perf_record *record,
                           struct kymo_space *space, size_t first, enum kymo_stack_end *end)
 {
-    uint64_t chain[MAX_CHAIN], registers[MAX_REGISTERS];
+    uint64_t chain[KYMO_STACK_MAX_DEPTH], registers[MAX_REGISTERS];
     struct kymo_frame *frames = profile->frames + first;
     size_t room = KYMO_COUNT(profile->frames) - first;
     struct kymo_stack_sample sample = {
@@ -200,12 +201,15 @@ static size_t user_frames(struct kymo_profile *profile, const struct kymo_perf_r
         .stack = record->sample.stack.at,
         .stack_size = kymo_cursor_left(&record->sample.stack),
         .chain = chain,
-        .chain_count = read_chain(record, PERF_CONTEXT_USER, !is_in_kernel(record), chain),
+        .chain_count =
+            read_chain(record, PERF_CONTEXT_USER, !is_in_kernel(record), chain, KYMO_COUNT(chain)),
     };
     if (record->sample.registers_abi != PERF_SAMPLE_REGS_ABI_64) {
         size_t count = KYMO_MIN(sample.chain_count, room);
         for (size_t i = 0; i < count; i++)
             frames[i] = kymo_space_resolve(space, chain[i] - (i > 0));
+        if (count < sample.chain_count)
+            *end = KYMO_STACK_CUT;
         return first + count;
     }
     read_words(record->sample.registers, registers, MAX_REGISTERS);
