@@ -28,6 +28,19 @@ static size_t read_text(int fd, char *text, size_t capacity)
     return length;
 }
 
+/* It lists the task's groups, before much else, and there may be 65,536. */
+static const char *read_status(int fd, struct kymo_buffer *out)
+{
+    out->size = 0;
+    for (size_t room = 4 * KYMO_KIB, got = room - 1; got == room - 1; out->size += got) {
+        char *at = (char *)kymo_buffer_reserve(out, room);
+        if (!at)
+            return "";
+        got = read_text(fd, at, room);
+    }
+    return (const char *)out->data;
+}
+
 static int64_t clock_offset(const char *offsets, const char *clock)
 {
     const char *line = strstr(offsets, clock);
@@ -45,12 +58,13 @@ static void find_namespaces(void)
                                  ? pids.st_ino == FIRST_PID_NAMESPACE
                                  : access("/proc/self/ns", F_OK) == 0;
 
-    char text[8192];
+    KYMO_AUTO_BUFFER struct kymo_buffer whole = { 0 };
     struct kymo_task_status self;
     KYMO_AUTO_CLOSE int status = open("/proc/self/status", O_RDONLY | O_CLOEXEC);
-    namespaces.own_proc = read_text(status, text, sizeof(text)) &&
-                          kymo_task_status_parse(text, &self) && !self.inner_tid;
+    namespaces.own_proc =
+        kymo_task_status_parse(read_status(status, &whole), &self) && !self.inner_tid;
 
+    char text[256];
     KYMO_AUTO_CLOSE int offsets = open("/proc/self/timens_offsets", O_RDONLY | O_CLOEXEC);
     read_text(offsets, text, sizeof(text));
     namespaces.boottime_offset_ns = clock_offset(text, "boottime");
@@ -100,6 +114,12 @@ char *kymo_proc_read_all(pid_t pid, pid_t tid, const char *name, struct kymo_buf
     char *text = err || out->failed ? NULL : (char *)out->data;
     kymo_error_destroy(err);
     return text;
+}
+
+const char *kymo_proc_status(pid_t tid, struct kymo_buffer *out)
+{
+    KYMO_AUTO_CLOSE int fd = kymo_proc_open(tid, 0, "status");
+    return read_status(fd, out);
 }
 
 bool kymo_task_stat_parse(const char *text, struct kymo_task_stat *out)
@@ -166,9 +186,8 @@ bool kymo_task_status_parse(const char *text, struct kymo_task_status *out)
 
 bool kymo_task_status_read(pid_t tid, struct kymo_task_status *out)
 {
-    char text[8192];
-    return kymo_proc_read(tid, 0, "status", text, sizeof(text)) &&
-           kymo_task_status_parse(text, out);
+    KYMO_AUTO_BUFFER struct kymo_buffer text = { 0 };
+    return kymo_task_status_parse(kymo_proc_status(tid, &text), out);
 }
 
 pid_t kymo_proc_newest_pid(void)

@@ -55,6 +55,9 @@ size_t kymo_proc_read(pid_t pid, pid_t tid, const char *name, char *text, size_t
 /* Replaces the contents of `out` with all of that file, and returns its text; NULL on failure. */
 char *kymo_proc_read_all(pid_t pid, pid_t tid, const char *name, struct kymo_buffer *out);
 
+/* The same for a task's status, at less cost; "" on failure. */
+const char *kymo_proc_status(pid_t tid, struct kymo_buffer *out);
+
 bool kymo_task_stat_parse(const char *text, struct kymo_task_stat *out);
 bool kymo_task_stat_read(pid_t pid, pid_t tid, struct kymo_task_stat *out);
 bool kymo_task_status_parse(const char *text, struct kymo_task_status *out);

@@ -119,9 +119,9 @@ static void put_status(pid_t pid, struct kymo_buffer *out)
         { "RssShmem:", PB_STATS_SHARED },
         { "VmSwap:", PB_STATS_SWAP },
     };
-    char text[4096];
+    KYMO_AUTO_BUFFER struct kymo_buffer status = { 0 };
+    const char *text = kymo_proc_status(pid, &status);
     uint64_t kib;
-    kymo_proc_read(pid, 0, "status", text, sizeof(text));
     for (size_t i = 0; i < KYMO_COUNT(lines); i++)
         if (kymo_keyed_number(text, lines[i].key, &kib))
             kymo_proto_uint(out, lines[i].field, kib);
