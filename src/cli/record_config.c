@@ -52,6 +52,11 @@ static struct kymo_error *read_config(const char *path, Kymo__Tc__TraceConfig **
     KYMO_AUTO(kymo_intern_deinit) struct kymo_intern warnings = { 0 };
     struct kymo_error *err =
         kymo_file_read(AT_FDCWD, is_input ? "/dev/stdin" : path, KYMO_CONFIG_BYTES_MAX, &contents);
+    if (err && err->code == KYMO_ERROR_LIMIT) {
+        kymo_error_destroy(err);
+        err = kymo_error_format(KYMO_ERROR_LIMIT, "%s is too long; shorten the config to %s", name,
+                                kymo_size_format(KYMO_CONFIG_BYTES_MAX).text);
+    }
     err = err ?: kymo_config_parse(name, &contents, &warnings, out);
     if (err)
         return err;

@@ -74,6 +74,10 @@ struct kymo_error *kymo_perf_file_init_bare(struct kymo_perf_file *file, int fd)
     if (info.st_size <= 0)
         return NULL;
     void *bytes = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, copy < 0 ? fd : copy, 0);
+    if (bytes == MAP_FAILED && errno == ENOMEM)
+        return kymo_error_format(KYMO_ERROR_LIMIT,
+                                 "its %s do not fit in kymo's address space; raise `ulimit -v`",
+                                 kymo_size_format((uint64_t)info.st_size).text);
     if (bytes == MAP_FAILED)
         return kymo_error_from_errno(errno, "cannot map it");
     file->bytes = kymo_cursor_over(bytes, (size_t)info.st_size);

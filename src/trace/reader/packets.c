@@ -1,6 +1,7 @@
 #include "trace/reader/packets.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
 #include <libdeflate.h>
 #include <sys/stat.h>
 #include <zstd.h>
@@ -113,9 +114,12 @@ static bool refill_and_take(struct kymo_packets *packets, struct kymo_cursor *pa
     if (head.failed || size > packets->file_size)
         return stop(packets, KYMO_TRACE_TRUNCATED);
     if (size > KYMO_PACKET_LIMIT)
-        return fail(packets, kymo_error_format(
-                                 KYMO_ERROR_LIMIT, "%s has a packet of more than %s, the limit",
-                                 packets->path, kymo_size_format(KYMO_PACKET_LIMIT).text));
+        return fail(packets,
+                    kymo_error_format(KYMO_ERROR_LIMIT,
+                                      "%s has a packet of more than %s, the limit; to read what "
+                                      "comes before, cut a copy there with `head -c %" PRIu64 "`",
+                                      packets->path, kymo_size_format(KYMO_PACKET_LIMIT).text,
+                                      packets->position));
     return fill(packets, (size_t)(head.at - packets->unread.at) + size) &&
            (take(&packets->unread, packet) || stop(packets, KYMO_TRACE_TRUNCATED));
 }
@@ -146,7 +150,8 @@ static bool refuse_bomb(struct kymo_packets *packets)
     return fail(packets,
                 kymo_error_format(KYMO_ERROR_LIMIT,
                                   "%s expands further than any real trace, so it was not read "
-                                  "(the limits are %s a batch, and %d times the file past %s)",
+                                  "(the limits are %s a batch, and %d times the file past %s); if "
+                                  "it is one, record it with no compression",
                                   packets->path, kymo_size_format(KYMO_PACKET_LIMIT).text,
                                   KYMO_EXPANSION_RATIO,
                                   kymo_size_format(KYMO_EXPANSION_ALLOWANCE).text));

@@ -65,7 +65,7 @@ static void check_memory(struct reader *reader)
         reader->decoder.failure = kymo_error_format(
             KYMO_ERROR_LIMIT,
             "%s needs more memory than any real trace of its size, so it was not read "
-            "(the limit is %s plus %d times the file)",
+            "(the limit is %s plus %d times the file); if it is one, record it with no compression",
             reader->packets.path, kymo_size_format(MEMORY_ALLOWANCE).text, MEMORY_RATIO);
 }
 
