@@ -1,7 +1,10 @@
 /*
- * Pages of ftrace's ring buffer, through the `sched`, memory and `events` sources and into a trace.
- * A feed that needs no tracefs stands in for the kernel's. The input's fields are steps.
+ * Format files and pages of ftrace's ring buffer, through the `sched`, memory and `events` sources
+ * and into a trace. A feed that needs no tracefs stands in for the kernel's. The input's fields are
+ * steps.
  */
+#include <ctype.h>
+
 #include "fuzz/support/stage.h"
 #include "sources/ftrace/dispatch.h"
 #include "sources/ftrace/events.h"
@@ -12,7 +15,8 @@
 enum step {
     PAGE = 1, /* 1: CPU, 2: time, 3: lost, 4: commit to add, 5: entry (repeated) */
     FLUSH,    /* 1: evictions */
-    STEPS
+    WATCH,
+    FORMAT, /* for the whole input. 1: event, 2: its print format, 5: a further field (repeated) */
 };
 
 /* An entry is 1: type and time, 2: its bytes, 3: repeats. Without a type, it is a record. */
@@ -57,20 +61,63 @@ struct kymo_feed {
 
 static struct kymo_feed *feeds[8];
 static size_t feed_count;
-static struct kymo_format *formats[KYMO_COUNT(events)];
+static struct kymo_format *usual[KYMO_COUNT(events)], *formats[KYMO_COUNT(events)];
 
-__attribute__((constructor)) static void parse_formats(void)
+/* libtraceevent is not ours, and fails on what no kernel writes, so words are kept to these. */
+static void append_word(struct kymo_buffer *text, struct kymo_cursor word, const char *signs)
 {
-    for (size_t i = 0; i < KYMO_COUNT(events); i++) {
-        KYMO_AUTO_BUFFER struct kymo_buffer text = { 0 };
-        kymo_buffer_printf(&text, "name: %s\nID: %zu\nformat:\n%s\n%s\nprint fmt: %s\n",
-                           events[i].name, i + 1,
-                           FIELD("short common_type", 0, 2) FIELD("char common_flags", 2, 1)
-                               FIELD("int common_pid", 4, 4),
-                           events[i].fields, events[i].print);
-        CHECK_OK(
-            kymo_format_parse(events[i].group, kymo_buffer_text(&text), text.size, &formats[i]));
-    }
+    for (; word.at < word.end; word.at++)
+        if (isalnum(*word.at) || (*word.at && strchr(signs, *word.at)))
+            kymo_buffer_append(text, word.at, 1);
+}
+
+/* 1: type, 2: name, 3: an array's length, from 1 for none given, 4: offset, 5: size, 6: signed */
+static void append_field(struct kymo_buffer *text, const struct kymo_wire_field *at)
+{
+    static const char *const types[] = {
+        "int",
+        "char",
+        "unsigned char",
+        "u16",
+        "long long",
+        "const char *",
+        "struct x",
+        "__data_loc char[]",
+        "__data_loc u32[]",
+        "__rel_loc char[]",
+        "__rel_loc u64[]",
+    };
+    kymo_buffer_printf(text, "\tfield:%s %s", types[at[1].value % KYMO_COUNT(types)],
+                       at[2].bytes.at < at[2].bytes.end && isalpha(*at[2].bytes.at) ? "" : "_");
+    append_word(text, at[2].bytes, "_");
+    if (at[3].value)
+        kymo_buffer_printf(text, "[%.0u]", (unsigned)at[3].value - 1);
+    kymo_buffer_printf(text, ";\toffset:%u;\tsize:%u;\tsigned:%d;\n", (unsigned)at[4].value,
+                       (unsigned)at[5].value, at[6].value != 0);
+}
+
+/* Further fields come first, so they take the place of usual ones of the same name. */
+static struct kymo_error *parse_format(size_t i, struct kymo_cursor changes,
+                                       struct kymo_format **out)
+{
+    struct kymo_cursor print = kymo_wire_parse(changes).at[2].bytes;
+    KYMO_AUTO_BUFFER struct kymo_buffer text = { 0 };
+    kymo_buffer_printf(&text, "name: %s\nID: %zu\nformat:\n%s\n", events[i].name, i + 1,
+                       FIELD("short common_type", 0, 2) FIELD("char common_flags", 2, 1)
+                           FIELD("int common_pid", 4, 4));
+    KYMO_WIRE_FOREACH(field, &changes)
+        if (field.number == ENTRY)
+            append_field(&text, kymo_wire_parse(field.bytes).at);
+    kymo_buffer_printf(&text, "%s\nprint fmt: \"", events[i].fields);
+    append_word(&text, print, "%#+-.* ");
+    kymo_buffer_printf(&text, "%s\n", events[i].print + 1);
+    return kymo_format_parse(events[i].group, kymo_buffer_text(&text), text.size, out);
+}
+
+__attribute__((constructor)) static void parse_usual_formats(void)
+{
+    for (size_t i = 0; i < KYMO_COUNT(events); i++)
+        CHECK_OK(parse_format(i, (struct kymo_cursor){ 0 }, &usual[i]));
 }
 
 FUZZ_REPLACE(kymo_event_names_load);
@@ -178,10 +225,16 @@ void fuzz_one(struct kymo_cursor input)
     static const struct kymo_event_request request = { "*/*", NULL };
     struct kymo_source *sources[3] = { 0 };
     struct fuzz_stage stage;
+    struct kymo_wire_message options = kymo_wire_parse(input);
+    size_t changed = kymo_wire_parse(options.at[FORMAT].bytes).at[1].value % KYMO_COUNT(events);
+    memcpy(formats, usual, sizeof(formats));
+    CHECK_OK(parse_format(changed, options.at[FORMAT].bytes, &formats[changed]));
     feed_count = 0;
-    fuzz_stage_init(&stage, kymo_wire_parse(input).at[STEPS].value ? rules : NULL);
+    fuzz_stage_init(&stage, options.at[WATCH].value ? rules : NULL);
     stage.target.kind = KYMO_TARGET_MACHINE;
-    CHECK_OK(kymo_ftrace_sched_create(stage.recorder, &sources[0]));
+    /* It may refuse a changed format, after it has made its feed. */
+    if (fuzz_refused(kymo_ftrace_sched_create(stage.recorder, &sources[0])))
+        feed_count = 0;
     CHECK_OK(kymo_memory_create(stage.recorder, &sources[1]));
     CHECK_OK(kymo_events_create(stage.recorder, &(struct kymo_events_options){ &request, 1, true },
                                 &sources[2]));
@@ -197,6 +250,7 @@ void fuzz_one(struct kymo_cursor input)
         }
     }
     fuzz_stage_finish(&stage);
+    kymo_format_destroy(formats[changed]);
 }
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed)

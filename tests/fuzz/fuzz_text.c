@@ -94,6 +94,20 @@ static void task(const char *text)
     kymo_task_status_parse(text, &status);
 }
 
+/* A task chooses its name, which must not change what is read from the rest of its line. */
+static void task_name(const char *text)
+{
+    KYMO_AUTO_BUFFER struct kymo_buffer line = { 0 };
+    kymo_buffer_printf(&line, "7 (%.63s) S", text);
+    for (int field = 4; field <= 52; field++)
+        kymo_buffer_printf(&line, " %d", field);
+    struct kymo_task_stat stat;
+    CHECK(kymo_task_stat_parse(kymo_buffer_text(&line), &stat));
+    CHECK(stat.state == 'S' && stat.parent_pid == 4 && stat.wait_status == 52 &&
+          stat.start_ns == 22 * kymo_proc_tick_ns());
+    CHECK(!strncmp(text, "kworker/", 8) || !strncmp(text, stat.name, sizeof(stat.name) - 1));
+}
+
 static void machine(const char *text)
 {
     struct kymo_machine_stats stats;
@@ -149,7 +163,8 @@ static void symbols(const char *text)
 void fuzz_one(struct kymo_cursor input)
 {
     static void (*const parsers[])(const char *text) = {
-        figures, escapes, rule, event_lists, perf_events, task, machine, tracefs, maps, symbols,
+        figures, escapes, rule, event_lists, perf_events, task,
+        machine, tracefs, maps, symbols,     task_name,
     };
     size_t choice = kymo_cursor_u8(&input) % KYMO_COUNT(parsers);
     KYMO_AUTO_FREE char *text = fuzz_text(input);

@@ -7,7 +7,9 @@ from seeds.spans import step
 
 RUNS = 2500
 MAX_LENGTH = 4096
-PAGE, FLUSH, WATCH = 1, 2, 3
+WORDS = ["pid", "comm", "size", "curr", "member", "prev_state", "next_comm", "prio", "dev", "id",
+         "args", "function", "%ps", "%*d", "%%"]
+PAGE, FLUSH, WATCH, FORMAT = 1, 2, 3, 4
 PADDING, TIME_EXTEND, TIME_STAMP = 29, 30, 31
 
 
@@ -49,3 +51,7 @@ def seeds():
     for scene in SCENES:
         for is_watching in 0, 1:
             yield message((WATCH, is_watching), *scene)
+    for scene, event, name in ((0, 0, "prev_state"), (0, 1, "comm"), (1, 3, "size"), (1, 6, "pid"),
+                               (2, 7, "dev"), (2, 8, "args"), (2, 10, "list")):
+        change = [(1, event), (2, "%d "), step(5, 0, name, 0, 8, 4, 1)]
+        yield message((WATCH, 1), (FORMAT, change), *SCENES[scene])

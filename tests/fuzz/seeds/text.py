@@ -19,6 +19,7 @@ TEXTS = [
     [b"1000-5000 r-xp 00000000 08:01 7   /a b\n2000-3000 r-xp 00001000 00:00 0 \n"],
     [b"ffffffff81000000 T _text\nffffffff80000100 t read\t[ext4]\n", b"_ZN3app3runIiEEvT_@plt",
      b"_RNvC3app4main", b"_ZN3app4main17h0123456789abcdefE"],
+    [b") R 1 (\n", b"kworker/0:1-a b"],
 ]
 
 

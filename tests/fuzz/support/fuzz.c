@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/hash.h"
+#include "base/proc.h"
 #include "base/text.h"
 #include "image/kernel_namer.h"
 #include "recorder/catalog.h"
@@ -62,6 +63,9 @@ int fake_fstat(int fd, struct stat *status)
 int fake_openat(int folder, const char *path, int flags, ...)
 {
     char inside[2 * PATH_MAX];
+    int own = is_running && fuzz_open ? fuzz_open(path) : -1;
+    if (own >= 0)
+        return own;
     if (is_running && *path == '/' && strncmp(path, "/proc/self/", strlen("/proc/self/")) != 0) {
         snprintf(inside, sizeof(inside), "root%s", strstr(path, "..") ? "/none" : path);
         return real_openat(AT_FDCWD, inside, flags, 0600);
@@ -74,10 +78,10 @@ int fake_open(const char *path, int flags, ...)
     return fake_openat(AT_FDCWD, path, flags);
 }
 
-struct kymo_error *fake_kymo_catalog_create(KYMO_UNUSED const struct kymo_target *target,
+struct kymo_error *fake_kymo_catalog_create(const struct kymo_target *target,
                                             struct kymo_catalog **out)
 {
-    return kymo_catalog_create_offline(out);
+    return fuzz_open ? real_kymo_catalog_create(target, out) : kymo_catalog_create_offline(out);
 }
 
 int fake_kymo_kernel_namer_open(void)
@@ -110,6 +114,7 @@ int LLVMFuzzerInitialize(KYMO_UNUSED int *argc, KYMO_UNUSED char ***argv)
     /* So that a seeded run repeats. */
     kymo_hash_key = 0x243f6a8885a308d3;
     json_global_set_string_hash(JSON_C_STR_HASH_PERLLIKE);
+    kymo_namespaces(); /* before an input can stand in for its files */
     __sanitizer_install_malloc_and_free_hooks(on_malloc, on_free);
     return 0;
 }

@@ -23,6 +23,12 @@ void fuzz_one(struct kymo_cursor input);
 /* By default 16 MiB, and 256 bytes for each of the input's. A target may define its own. */
 size_t fuzz_heap_limit(size_t input_size);
 
+/*
+ * A target may define this, to open a file of its own in place of `path`, or return -1. Its catalog
+ * then reads /proc as a real one does.
+ */
+__attribute__((weak)) int fuzz_open(const char *path);
+
 /* Every clock starts here for each input, and moves on by a microsecond when it is read. */
 #define FUZZ_START_NS UINT64_C(1000000000000)
 extern uint64_t fuzz_now_ns;
