@@ -1,5 +1,6 @@
-/* Goes as far as it is told towards one of libkymo's limits: limits-reach threads|depth|name N */
+/* Goes as far as it is told towards one of libkymo's limits: limits-reach LIMIT N */
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -30,21 +31,90 @@ static void depth(long count)
         KYMO_END();
 }
 
-static void name(long size)
+static char *letters(long size)
 {
     char *text = calloc(1, (size_t)size + 1);
     if (!text)
         abort();
-    memset(text, 'n', (size_t)size);
-    kymo_instant(NULL, text);
+    return memset(text, 'n', (size_t)size);
+}
+
+/* Has that many bytes in every kind of text. */
+static void text(long size)
+{
+    char *text = letters(size);
+    struct kymo_arg argument = { KYMO_ARG_STRING, text, { .text = text }, SIZE_MAX };
+    kymo_event(KYMO_EVENT_INSTANT, text, text, &argument, 1);
     kymo_counter(NULL, text, 1);
+    KYMO_INSTANT("two", KYMO_STR("first", text), KYMO_STR("second", text));
     free(text);
+}
+
+static void arguments(long count)
+{
+    static const char names[] = "abcdefghijklmnopqrstuvwxyz";
+    struct kymo_arg all[sizeof(names)];
+    for (long i = 0; i < count; i++)
+        all[i] = (struct kymo_arg){ KYMO_ARG_INT, names + i, { (uint64_t)i }, 0 };
+    kymo_event(KYMO_EVENT_INSTANT, NULL, "many", all, (size_t)count);
+}
+
+/* Each has a name of 1,000 bytes. */
+static void sites(long count)
+{
+    char *name = letters(1000);
+    for (long i = 0; i < count; i++)
+        kymo_site_write_(&(struct kymo_site_){ 0 }, KYMO_EVENT_INSTANT, NULL, name, NULL, 0);
+    free(name);
+}
+
+static void counters(long count)
+{
+    for (long i = 0; i < 2 * count; i++) {
+        char name[32];
+        snprintf(name, sizeof(name), "c%ld", i % count);
+        kymo_counter(NULL, name, (double)(i >= count));
+    }
+}
+
+static void open_async(long count, long step)
+{
+    for (long i = 0; i < count; i++)
+        KYMO_ASYNC_BEGIN(i * step, "level");
+    while (count--)
+        KYMO_ASYNC_END(count * step, "level");
+}
+
+static void async_apart(long count)
+{
+    open_async(count, 1);
+}
+
+static void async_nested(long count)
+{
+    open_async(count, 0);
 }
 
 int main(int argc, char **argv)
 {
-    if (argc != 3)
-        return 2;
-    (*argv[1] == 't' ? threads : *argv[1] == 'd' ? depth : name)(strtol(argv[2], NULL, 10));
-    return 0;
+    static const struct {
+        const char *name;
+        void (*reach)(long count);
+    } limits[] = {
+        { "threads", threads },
+        { "depth", depth },
+        { "text", text },
+        { "arguments", arguments },
+        { "sites", sites },
+        { "counters", counters },
+        { "async-apart", async_apart },
+        { "async-nested", async_nested },
+    };
+    for (size_t i = 0; argc == 3 && i < sizeof(limits) / sizeof(*limits); i++) {
+        if (strcmp(argv[1], limits[i].name) == 0) {
+            limits[i].reach(strtol(argv[2], NULL, 10));
+            return 0;
+        }
+    }
+    return 2;
 }
