@@ -143,9 +143,9 @@ def test_a_deep_function_graph_leaves_a_report_as_it_was():
 
 @pytest.mark.parametrize("count", [1500, 5000])
 def test_a_long_command_line(count):
-    words = ["sh", "-c", "sleep 0.1; true", *numbered("-I/a/folder/{:04}", count)]
+    words = ["true", *numbered("-I/a/folder/{:04}", count)]
     trace = recorded("--sources=procs", "--", *words).assert_healthy()
-    kept = trace.value("select cmdline from process where name = 'sh' limit 1")
+    kept = trace.value("select cmdline from process where cmdline like 'true -I%'")
     assert " ".join(words).startswith(kept) and len(kept) >= min(len(" ".join(words)), 32760)
     assert len(kept) <= 32768
 
@@ -154,10 +154,10 @@ def test_a_long_command_line(count):
 def test_a_process_in_many_groups(count):
     """A directory service gives long ids, and they come early in the process's status."""
     need_root()
-    process = start(program("perf-workload"), stdin=-1, extra_groups=range(10**9, 10**9 + count))
-    process.wait_for("^pid")
+    process = start("sh", "-c", "kill -STOP $$", extra_groups=range(10**9, 10**9 + count))
+    status = wait_until(lambda: re.search(r"State:\tT.*", Path(
+        f"/proc/{process.pid}/status").read_text(), re.S), "it to stop")[0]
     trace = recorded("--sources=system", "-d", "0.1", "-p", process.pid).assert_healthy()
-    status = Path(f"/proc/{process.pid}/status").read_text()
     assert trace.column("""select distinct value from counter join counter_track t
                            on t.id = track_id where name = 'mem.rss.file'""") == [
         int(re.search(r"RssFile:\s*(\d+)", status)[1]) * 1024]
@@ -184,9 +184,8 @@ def test_a_stack_of_many_frames():
     assert ";[cut];" + "descend;" * 1023 in {sample.stack for sample in found}
 
 
-@pytest.mark.parametrize("depth, stack", [(1023, ";" + "?;" * 1023), (1024, ";[cut];" + "?;" * 1023),
-                                          (8000, ";[cut];" + "?;" * 1023)], ids=range(3))
-def test_an_imported_chain_of_frame_pointers(depth, stack):
+@pytest.mark.parametrize("depth, root", [(1023, ";"), (1024, ";[cut];"), (8000, ";[cut];")])
+def test_an_imported_chain_of_frame_pointers(depth, root):
     ip_tid_time_and_chain, user_part, address = 0x27, 2**64 - 512, 0x1000
     attribute = struct.pack("<II3Q", 1, 128, 0, 1000, ip_tid_time_and_chain).ljust(128, b"\0")
     sample = struct.pack(f"<Q2I{depth + 3}Q", address, 7, 7, MS, depth + 1, user_part,
@@ -195,7 +194,7 @@ def test_an_imported_chain_of_frame_pointers(depth, stack):
         struct.pack("<IHH", kind, 2, 8 + len(body)) + body
         for kind, body in ((64, attribute), (9, sample))))
     capped("import", "-o", "trace", "perf.data")
-    assert [sample.stack for sample in samples(Trace("trace"))] == [stack]
+    assert [sample.stack for sample in samples(Trace("trace"))] == [root + "?;" * 1023]
 
 
 def test_statuses_in_one_poll():

@@ -18,9 +18,14 @@ static void *write_and_vanish(__attribute__((unused)) void *unused)
 
 static void threads(long count)
 {
-    for (pthread_t thread; count; count--)
-        if (pthread_create(&thread, NULL, write_and_vanish, NULL) || pthread_join(thread, NULL))
-            abort();
+    /* A few at a time, since a busy machine makes each wait for a CPU. */
+    for (pthread_t batch[8]; count > 0; count -= 8) {
+        for (long i = 0; i < 8 && i < count; i++)
+            if (pthread_create(&batch[i], NULL, write_and_vanish, NULL))
+                abort();
+        for (long i = 0; i < 8 && i < count; i++)
+            pthread_join(batch[i], NULL);
+    }
 }
 
 static void depth(long count)
