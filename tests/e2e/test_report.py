@@ -179,6 +179,30 @@ def test_chromiums_spans_under_perfettos_daemon_equal_the_engines(tmp_path_facto
         assert ours[name] == pytest.approx(engines[name], rel=0.01, abs=MS)
 
 
+def test_thousands_of_tracks_keep_their_own_spans():
+    """All are open at once, while polls add tracks that have no uuid."""
+    rng, made = random.Random(1), MadeTrace()
+    lengths = {f"{count} times": [rng.randrange(MS, 9 * MS) for _ in range(count)]
+               for count in (1, 2, 63, 64, 65, 200, 5000)}
+    ends = []
+    for name, values in lengths.items():
+        for length in values:
+            track, begin = rng.getrandbits(64), len(ends)
+            made.add(begin, (60, [(1, track), (2, name)]))
+            made.event(begin, track, BEGIN, name)
+            made.memory(begin, 100 + begin // 9, 4)
+            ends.append((begin + length, track))
+    for end, track in rng.sample(ends, len(ends)):
+        made.event(end, track, END)
+    rows = {row["name"]: row for row in report(made.save())["spans"]}
+    assert rows.keys() == lengths.keys()
+    for name, values in lengths.items():
+        values.sort()
+        ranks = [-(-len(values) * percent // 100) - 1 for percent in (50, 99, 100)]
+        got = [rows[name][key] for key in ("count", "total_ns", "p50_ns", "p99_ns", "max_ns")]
+        assert got == [len(values), sum(values), *(values[rank] for rank in ranks)]
+
+
 def test_a_reused_pid_is_a_new_process():
     made = MadeTrace()
     made.names[50] = "first"
