@@ -12,21 +12,24 @@ enum activity {
     RUNNABLE,
     ASLEEP,
     GONE,
-    UNKNOWN, /* as a change: events were lost, so nothing is known of any thread */
-    BUSY,    /* of a spell: anything but a sleep that a signal could end */
+    UNKNOWN,  /* as a change: events were lost, so nothing is known of any thread */
+    BUSY,     /* of a spell: anything but a sleep that a signal could end */
+    VANISHED, /* as a change: another thread has its CPU, and the kernel omitted that switch */
 };
 
 struct change {
     uint64_t time_ns;
     pid_t tid;
     uint8_t activity;
-    bool is_waking, is_uninterruptible;
+    bool is_waking : 1, is_uninterruptible : 1;
+    uint16_t cpu;
 };
 
 /* A thread is woken on one CPU and runs on another, so the CPUs' changes are merged by time. */
 struct queue {
     struct change *items;
     size_t count, capacity, next;
+    pid_t running_tid; /* after the last change */
 };
 
 struct stint {
@@ -39,6 +42,7 @@ struct thread {
     struct stint now, spell; /* the spell is BUSY or UNKNOWN */
     bool woken_early;        /* while it still ran, so the sleep that follows may be none */
     bool from_proc; /* no event has confirmed the activity; `ran_ns` shows whether it holds */
+    uint16_t cpu;   /* of its last change */
     uint64_t ran_ns;
 };
 
@@ -176,6 +180,9 @@ static void enqueue(struct kymo_wait_rules *waits, unsigned cpu, struct change c
             return;
     }
     struct queue *queue = &waits->queues.items[cpu];
+    change.cpu = (uint16_t)cpu;
+    if (change.activity == RUNNING)
+        queue->running_tid = change.tid;
     if ((change.tid || change.activity == UNKNOWN) && !KYMO_ARRAY_PUSH(queue, change) &&
         queue->count)
         queue->items[queue->count - 1].activity = UNKNOWN;
@@ -188,16 +195,20 @@ void kymo_wait_rules_switch(struct kymo_wait_rules *waits, unsigned cpu,
     enum activity left = state & (KYMO_TASK_DEAD | KYMO_TASK_ZOMBIE) ? GONE
                          : state & ~(uint32_t)KYMO_TASK_PREEMPTED    ? ASLEEP
                                                                      : RUNNABLE;
+    pid_t expected = cpu < waits->queues.count ? waits->queues.items[cpu].running_tid : 0;
+    if (expected != prev_tid)
+        enqueue(waits, cpu, (struct change){ event->time_ns, expected, .activity = VANISHED });
     enqueue(waits, cpu,
-            (struct change){ event->time_ns, prev_tid, left, false,
-                             state == KYMO_TASK_UNINTERRUPTIBLE });
-    enqueue(waits, cpu, (struct change){ event->time_ns, event->next.tid, RUNNING, false, false });
+            (struct change){ event->time_ns, prev_tid, left,
+                             .is_uninterruptible = state == KYMO_TASK_UNINTERRUPTIBLE });
+    enqueue(waits, cpu, (struct change){ event->time_ns, event->next.tid, .activity = RUNNING });
 }
 
 void kymo_wait_rules_waking(struct kymo_wait_rules *waits, unsigned cpu,
                             const struct kymo_waking *event)
 {
-    enqueue(waits, cpu, (struct change){ event->time_ns, event->task.tid, RUNNABLE, true, false });
+    enqueue(waits, cpu,
+            (struct change){ event->time_ns, event->task.tid, RUNNABLE, .is_waking = true });
 }
 
 void kymo_wait_rules_lose(struct kymo_wait_rules *waits, unsigned cpu, uint64_t time_ns)
@@ -240,15 +251,19 @@ static inline bool is_long(const struct kymo_wait_rules *waits, const struct sti
            until_ns - stint->since_ns >= waits->shortest_ns[stint->activity];
 }
 
+static bool is_due(const struct kymo_rule *rule, const struct stint *stint, uint64_t until_ns)
+{
+    return activity_of(rule) == stint->activity &&
+           rule->duration_ns <= until_ns - stint->since_ns &&
+           (!stint->judged_ns || rule->duration_ns > stint->judged_ns);
+}
+
 static void judge(struct kymo_wait_rules *waits, pid_t tid, struct stint *stint, uint64_t until_ns)
 {
-    uint64_t waited_ns = until_ns - stint->since_ns;
-    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder)) {
-        bool is_new = !stint->judged_ns || rule->duration_ns > stint->judged_ns;
-        if (activity_of(rule) == stint->activity && is_new && rule->duration_ns <= waited_ns)
+    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder))
+        if (is_due(rule, stint, until_ns))
             fire(waits, rule, tid, stint, until_ns);
-    }
-    stint->judged_ns = KYMO_MAX(stint->judged_ns, waited_ns);
+    stint->judged_ns = KYMO_MAX(stint->judged_ns, until_ns - stint->since_ns);
 }
 
 static void follow_spell(struct kymo_wait_rules *waits, struct stint *spell,
@@ -264,21 +279,37 @@ static void follow_spell(struct kymo_wait_rules *waits, struct stint *spell,
     spell->activity = UNKNOWN;
 }
 
+/* It may be asleep, unless it has since been seen on another CPU. */
+static void forget_vanished(struct kymo_wait_rules *waits, const struct change *change)
+{
+    const struct thread *thread = kymo_map_get(&waits->threads, (uint64_t)change->tid);
+    if (thread && thread->now.activity == RUNNING && !thread->from_proc &&
+        thread->cpu == change->cpu)
+        free(kymo_map_remove(&waits->threads, (uint64_t)change->tid));
+}
+
 static void apply(struct kymo_wait_rules *waits, const struct change *change)
 {
     if (change->activity == UNKNOWN) {
         waits->needs_scan = true;
         return;
     }
+    if (change->activity == VANISHED) {
+        forget_vanished(waits, change);
+        return;
+    }
     struct thread *thread = thread_of(waits, change->tid);
     if (!thread)
         return;
+    bool runs = change->activity == RUNNING;
+    /* It gets a CPU without having left one, so the switch that was omitted may be a sleep. */
+    if (runs && thread->now.activity == RUNNING && !thread->from_proc)
+        thread->spell.activity = UNKNOWN;
     follow_spell(waits, &thread->spell, change);
     if (change->is_waking && thread->now.activity <= RUNNABLE && !thread->from_proc) {
         thread->woken_early = thread->now.activity == RUNNING;
         return;
     }
-    bool runs = change->activity == RUNNING;
     if (runs && thread->now.activity == ASLEEP && thread->woken_early && waits->sees_wakings)
         thread->now.activity = RUNNABLE;
     /* Between a gap and the scan that follows it, any event may be missing. */
@@ -288,6 +319,7 @@ static void apply(struct kymo_wait_rules *waits, const struct change *change)
 
     *thread = (struct thread){ .now = { change->activity, change->time_ns, 0 },
                                .spell = thread->spell,
+                               .cpu = change->cpu,
                                .woken_early = thread->woken_early && change->activity == ASLEEP };
     if (change->activity == GONE)
         free(kymo_map_remove(&waits->threads, (uint64_t)change->tid));
@@ -323,6 +355,20 @@ static void judge_unfinished(struct kymo_wait_rules *waits, pid_t tid, struct th
         judge(waits, tid, &thread->now, now_ns);
 }
 
+/*
+ * The kernel may have omitted the switch that ended the spell, so /proc must agree that it goes on.
+ * One that has truly just ended is judged when its switch arrives.
+ */
+static void judge_unfinished_spell(struct kymo_wait_rules *waits, pid_t tid, struct stint *spell,
+                                   uint64_t now_ns)
+{
+    bool any_due = false;
+    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder))
+        any_due |= is_due(rule, spell, now_ns);
+    if (any_due && (!kymo_namespaces()->own_proc || read_thread(tid).spell.activity == BUSY))
+        judge(waits, tid, spell, now_ns);
+}
+
 void kymo_wait_rules_check(struct kymo_wait_rules *waits, uint64_t complete_ns)
 {
     if (complete_ns <= waits->checked_ns)
@@ -344,6 +390,6 @@ void kymo_wait_rules_check(struct kymo_wait_rules *waits, uint64_t complete_ns)
         if (is_long(waits, &thread->now, complete_ns))
             judge_unfinished(waits, (pid_t)entry->key, thread, complete_ns);
         if (is_long(waits, &thread->spell, complete_ns))
-            judge(waits, (pid_t)entry->key, &thread->spell, complete_ns);
+            judge_unfinished_spell(waits, (pid_t)entry->key, &thread->spell, complete_ns);
     }
 }
