@@ -19,9 +19,21 @@
 #define EXTENSION ".pftrace"
 #define PARTIAL ".kymo.partial"
 
-/* A packet with only field 9901, which opens every dump: a file without it is never removed. */
-static const char stamp[] = "\x0a\x0d\xea\xea\x04\x09"
-                            "kymo dump";
+#define STAMP_TEXT "kymo dump"
+#define STAMP_TAG KYMO_PROTO_TAG(PB_PACKET_KYMO_DUMP, KYMO_WIRE_BYTES)
+
+/* The packet that opens every dump: a file without it is never removed. */
+static const struct {
+    uint8_t packet_tag, packet_size, tag[3], text_size;
+    char text[sizeof(STAMP_TEXT) - 1];
+} stamp = {
+    KYMO_PROTO_TAG(PB_TRACE_PACKET, KYMO_WIRE_BYTES),
+    sizeof(stamp) - 2,
+    { (STAMP_TAG & 0x7f) | 0x80, (STAMP_TAG >> 7 & 0x7f) | 0x80, STAMP_TAG >> 14 },
+    sizeof(stamp.text),
+    STAMP_TEXT,
+};
+_Static_assert(STAMP_TAG >> 14 && !(STAMP_TAG >> 21), "the tag is a varint of three bytes");
 
 struct dump {
     char *name;
@@ -58,8 +70,8 @@ static uint64_t size_of_dump(const struct kymo_dump_folder *folder, const char *
         return 0;
     KYMO_AUTO_CLOSE int fd =
         openat(folder->dir, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
-    char head[sizeof(stamp) - 1];
-    if (read(fd, head, sizeof(head)) != sizeof(head) || memcmp(head, stamp, sizeof(head)) != 0)
+    char head[sizeof(stamp)];
+    if (read(fd, head, sizeof(head)) != sizeof(head) || memcmp(head, &stamp, sizeof(head)) != 0)
         return 0;
     return (uint64_t)status.st_size;
 }
@@ -256,7 +268,7 @@ static bool start_file(struct kymo_dump_folder *folder)
     kymo_close_fd(&folder->fd);
     folder->fd =
         openat(folder->dir, PARTIAL, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
-    return folder->fd >= 0 && kymo_fd_write_all(folder->fd, stamp, sizeof(stamp) - 1);
+    return folder->fd >= 0 && kymo_fd_write_all(folder->fd, &stamp, sizeof(stamp));
 }
 
 static struct kymo_error *open_dump(struct kymo_destination *destination, int *fd,
