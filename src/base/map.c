@@ -9,24 +9,31 @@ void kymo_map_deinit(struct kymo_map *map)
     *map = (struct kymo_map){ 0 };
 }
 
-static bool grow(struct kymo_map *map)
+static bool resize(struct kymo_map *map, size_t capacity)
 {
-    struct kymo_map grown = { .count = map->count,
-                              .capacity = map->capacity ? map->capacity * 2 : 8 };
-    grown.slots = calloc(grown.capacity, sizeof(*grown.slots));
-    if (!grown.slots)
+    struct kymo_map resized = { .count = map->count, .capacity = capacity };
+    resized.slots = calloc(capacity, sizeof(*resized.slots));
+    if (!resized.slots)
         return false;
     KYMO_MAP_FOREACH(entry, map)
-        *kymo_map_slot(&grown, entry->key) = *entry;
+        *kymo_map_slot(&resized, entry->key) = *entry;
     free(map->slots);
-    *map = grown;
+    *map = resized;
     return true;
+}
+
+bool kymo_map_reserve(struct kymo_map *map, size_t count)
+{
+    size_t capacity = map->capacity ? map->capacity : 8;
+    while (capacity < count * 2)
+        capacity *= 2;
+    return capacity == map->capacity || resize(map, capacity);
 }
 
 bool kymo_map_put_number(struct kymo_map *map, uint64_t key, uint64_t number)
 {
     assert(number);
-    if (map->count * 2 >= map->capacity && !grow(map))
+    if (map->count * 2 >= map->capacity && !kymo_map_reserve(map, map->count + 1))
         return false;
     struct kymo_map_entry *slot = kymo_map_slot(map, key);
     map->count += !slot->number;

@@ -48,6 +48,9 @@ static inline void *kymo_map_get(const struct kymo_map *map, uint64_t key)
     return map->slots ? kymo_map_slot(map, key)->pointer : NULL;
 }
 
+/* Makes room for `count` entries in all; false when out of memory. */
+bool kymo_map_reserve(struct kymo_map *map, size_t count);
+
 /* Adds or replaces; false when out of memory. */
 bool kymo_map_put_number(struct kymo_map *map, uint64_t key, uint64_t number);
 bool kymo_map_put(struct kymo_map *map, uint64_t key, void *pointer);

@@ -12,6 +12,7 @@ struct kymo_page_pool {
     size_t page_size, block_size, limit_bytes;
 
     /* The writer's. */
+    bool uses_heap;
     struct block_list filled, spare;
     size_t fewest_spare;              /* since the last trim */
     struct kymo_page_block *current;  /* of the last reserve */
@@ -52,19 +53,24 @@ static void list_splice(struct block_list *to, struct block_list *from)
     *from = (struct block_list){ 0 };
 }
 
-/* The pages are mapped, since malloc would not give a burst's memory back to the kernel. */
-static struct kymo_page_block *block_create(size_t size)
+/* Pages are mapped by default, since malloc would not give a burst's memory back to the kernel. */
+static struct kymo_page_block *block_create(size_t size, bool in_heap)
 {
     KYMO_AUTO_FREE struct kymo_page_block *block = calloc(1, sizeof(*block));
     if (!block)
         return NULL;
-    block->pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return block->pages == MAP_FAILED ? NULL : KYMO_TAKE_PTR(block);
+    block->in_heap = in_heap;
+    block->pages =
+        in_heap ? malloc(size)
+                : mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return !block->pages || block->pages == MAP_FAILED ? NULL : KYMO_TAKE_PTR(block);
 }
 
 static void block_destroy(struct kymo_page_block *block, size_t size)
 {
-    if (block)
+    if (block && block->in_heap)
+        free(block->pages);
+    else if (block)
         munmap(block->pages, size);
     free(block);
 }
@@ -80,7 +86,7 @@ struct kymo_error *kymo_page_pool_create(size_t page_size, size_t limit_bytes,
         .page_size = page_size,
         .block_size = block_size,
         .limit_bytes = KYMO_MAX(limit_bytes, block_size),
-        .overflow = block_create(block_size),
+        .overflow = block_create(block_size, false),
         .lock = PTHREAD_MUTEX_INITIALIZER,
     };
     if (!pool->overflow)
@@ -103,6 +109,11 @@ void kymo_page_pool_destroy(struct kymo_page_pool *pool)
     free(pool);
 }
 
+void kymo_page_pool_use_heap(struct kymo_page_pool *pool)
+{
+    pool->uses_heap = true;
+}
+
 /* The writer's only lock: collects what the reader has returned, and hands over `batch`. */
 static void exchange(struct kymo_page_pool *pool, struct block_list *batch)
 {
@@ -123,7 +134,7 @@ static struct kymo_page_block *next_block(struct kymo_page_pool *pool)
 
     struct kymo_page_block *block = list_pop(&pool->spare);
     pool->fewest_spare = KYMO_MIN(pool->fewest_spare, pool->spare.count);
-    if (!block && !at_limit && (block = block_create(pool->block_size))) {
+    if (!block && !at_limit && (block = block_create(pool->block_size, pool->uses_heap))) {
         pool->stats.bytes += pool->block_size;
         pool->stats.allocations++;
     }

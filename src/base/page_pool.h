@@ -28,6 +28,7 @@ struct kymo_page_block {
     struct kymo_page_block *next;
     uint8_t *pages;
     size_t count;
+    bool in_heap; /* private */
     struct kymo_page_label labels[KYMO_POOL_BLOCK_PAGES];
 };
 
@@ -51,6 +52,9 @@ struct kymo_error *kymo_page_pool_create(size_t page_size, size_t limit_bytes,
 void kymo_page_pool_destroy(struct kymo_page_pool *pool);
 
 /* For the writer: */
+
+/* Takes further blocks from malloc, for a program whose heap has memory in reserve. */
+void kymo_page_pool_use_heap(struct kymo_page_pool *pool);
 
 /* At least one page. Pages that are not then filled are offered again. */
 struct kymo_page_run kymo_page_pool_reserve(struct kymo_page_pool *pool);

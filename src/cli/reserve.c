@@ -9,7 +9,11 @@
 /* Too large to fit in a hole that is lower in the heap. */
 #define FENCE_BYTES (128 * KYMO_KIB)
 
+/* Holes above the reserve are worth a search once the heap has outgrown it by this much. */
+#define TIDY_BYTES (512 * KYMO_KIB)
+
 static bool is_locked;
+static const char *reserve_end;
 
 void kymo_heap_tune(void)
 {
@@ -37,6 +41,7 @@ struct kymo_error *kymo_heap_reserve(size_t bytes)
     /* Never freed: glibc shrinks the heap only from its end, so this keeps all that is below. */
     static void *volatile fence;
     fence = malloc(FENCE_BYTES);
+    reserve_end = sbrk(0);
     is_locked = mlockall(MCL_CURRENT) == 0;
     while (pieces) {
         void **piece = pieces;
@@ -57,6 +62,6 @@ struct kymo_error *kymo_heap_reserve(size_t bytes)
 void kymo_heap_tidy(void)
 {
     /* The kernel refuses to drop locked pages, and nothing else would spare the reserve. */
-    if (is_locked)
+    if (is_locked && (const char *)sbrk(0) > reserve_end + TIDY_BYTES)
         malloc_trim(0);
 }

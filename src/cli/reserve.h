@@ -13,5 +13,5 @@ void kymo_heap_tune(void);
  */
 struct kymo_error *kymo_heap_reserve(size_t bytes);
 
-/* Gives back the holes that a burst left above that reserve. */
+/* Gives back the holes that a burst left above that reserve. Costs nothing if there was none. */
 void kymo_heap_tidy(void);

@@ -103,8 +103,12 @@ void kymo_catalog_each_in_target(struct kymo_catalog *catalog,
 /*
  * Forgets the entries that exited before `horizon_ns` and that no block refers to, and notices
  * exits that no source reported. Past a user's share of memory, that user's oldest go early.
+ * Returns in how long kymo_catalog_wants_prune() will be true at this rate, or UINT64_MAX.
  */
-void kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns);
+uint64_t kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns);
+
+/* Bounds all users' shares together, though never below the size of one. */
+void kymo_catalog_limit_exited(struct kymo_catalog *catalog, size_t bytes);
 
 /*
  * True, once, when so many tasks have come since the last prune that an early tick would save
@@ -120,6 +124,12 @@ void kymo_thread_unref(struct kymo_thread *thread);
 /* On the loop thread: a thread's process and its latest name, both borrowed. */
 struct kymo_process *kymo_thread_process(struct kymo_thread *thread);
 const char *kymo_thread_name(const struct kymo_thread *thread);
+
+/*
+ * On the loop thread: what to add to the `bytes` of a block that refers to the thread, since the
+ * entry cannot be pruned meanwhile. Only the first block of each source pays.
+ */
+size_t kymo_thread_charge(struct kymo_thread *thread, unsigned source);
 
 /* On the loop thread: the latest name of a process's main thread, borrowed. */
 const char *kymo_process_name(const struct kymo_process *process);

@@ -284,6 +284,23 @@ struct kymo_process *kymo_thread_process(struct kymo_thread *thread)
     return &kymo_group_program(task->group, time_ns)->entry;
 }
 
+size_t kymo_task_bytes(const struct task *task)
+{
+    size_t bytes = TASK_BYTES;
+    if (task_is_main(task))
+        bytes += sizeof(struct group) + 2 * sizeof(struct program) + task->group->command_size;
+    return bytes;
+}
+
+size_t kymo_thread_charge(struct kymo_thread *thread, unsigned source)
+{
+    struct task *task = task_of(thread);
+    if (task->charged >> source & 1)
+        return 0;
+    task->charged |= (uint16_t)(1U << source);
+    return kymo_task_bytes(task);
+}
+
 const char *kymo_thread_name(const struct kymo_thread *thread)
 {
     const struct task *task = task_of(thread);

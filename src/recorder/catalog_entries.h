@@ -31,10 +31,14 @@ struct task {
     uint64_t version;
     char name[KYMO_TASK_NAME_SIZE];
     atomic_uint references;
+    uint16_t charged;     /* a bit for each source whose blocks have paid for it */
     bool start_known : 1; /* a fork was reported: `start_ns` is no mere first mention */
     bool end_known : 1;   /* likewise, an exit */
     bool from_proc : 1;   /* `start_ns` is within a tick of the truth */
 };
+
+/* With its part of the map, which is between a quarter and half full. */
+#define TASK_BYTES (sizeof(struct task) + 4 * sizeof(struct kymo_map_entry))
 
 struct program {
     struct kymo_process entry;
@@ -92,9 +96,11 @@ struct kymo_catalog {
     struct kymo_map tasks; /* by id, the latest holder */
     uint64_t last_uuid, version, written_version;
     uint64_t prunes, pruned_ns;
-    char *cgroup;      /* the target, as /proc/PID/cgroup spells it */
-    size_t added;      /* tasks, since the last prune or the last request for one */
-    uint64_t exits_ns; /* the latest that was reported */
+    char *cgroup;        /* the target, as /proc/PID/cgroup spells it */
+    size_t added;        /* tasks, since the last prune */
+    size_t exited_limit; /* 0 unless it was set */
+    uint64_t exits_ns;   /* the latest that was reported */
+    bool asked;          /* for a prune, since the last */
     bool root_seen;
     bool offline; /* its ids mean nothing in /proc */
     char own_name[KYMO_TASK_NAME_SIZE];
@@ -129,6 +135,8 @@ void kymo_group_set_user(struct group *group, uid_t user);
 void kymo_group_set_command(struct group *group, const char *command, size_t size,
                             uint64_t time_ns);
 void kymo_group_admit(struct group *group);
+/* A main task's memory includes its group's. */
+size_t kymo_task_bytes(const struct task *task);
 /* The caller has unlinked the task, and frees a main task after the others. */
 void kymo_task_free(struct task *task);
 

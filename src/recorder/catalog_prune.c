@@ -2,7 +2,9 @@
 #include "recorder/catalog_entries.h"
 
 #include <signal.h>
-#include <sys/sysinfo.h>
+
+#include "base/cpus.h"
+#include "recorder/source.h"
 
 /* What the exited tasks of one user may take; more CPUs end more of them. */
 #define USER_SHARE (4 * KYMO_MIB)
@@ -10,18 +12,24 @@
 #define ALL_SHARES 4 /* how many such shares there are for all users */
 /* With more exited threads than this, those that a streaming output has written go at once. */
 #define CHURN_THREADS 512
+/* A prune is due after this many new tasks. */
+#define BATCH_TASKS ((size_t)1024)
 /* A horizon this near means that outputs stream, and that no later one will need the past. */
 #define STREAMING_NS (3 * KYMO_SECOND)
 /* With a far horizon little is gained by haste, and there is more to go through. */
 #define UNHURRIED_NS (2 * KYMO_SECOND)
-#define UNHURRIED_TASKS 4096
 /* Tasks are asked whether they live at every prune while young, and this often later on. */
 #define ASK_EVERY_PRUNES 32
 #define YOUNG_NS (2 * KYMO_SECOND)
 
+/* Exits are sorted into bands of age, each a sixteenth of an octave wide, up from a microsecond. */
+#define BAND_BITS 4
+#define AGE_SHIFT 10
+#define BANDS ((64 - AGE_SHIFT - BAND_BITS + 1) << BAND_BITS)
+
 struct share {
     size_t bytes;
-    uint64_t oldest_ns, newest_ns; /* of the exits */
+    uint32_t band_bytes[BANDS];
     uint64_t horizon_ns;
 };
 
@@ -50,38 +58,66 @@ static void notice_exit(const struct pruning *pruning, struct task *task)
         kymo_task_set_end(task, KYMO_MAX(pruning->now_ns, task->start_ns));
 }
 
+static unsigned band_of(uint64_t age_ns)
+{
+    uint64_t age = age_ns >> AGE_SHIFT;
+    unsigned octave = (unsigned)(63 - BAND_BITS - __builtin_clzll(age | 1U << BAND_BITS));
+    return (octave << BAND_BITS) + (unsigned)(age >> octave);
+}
+
+static uint64_t least_age_ns(unsigned band)
+{
+    unsigned octave = KYMO_MAX(band >> BAND_BITS, 1U) - 1;
+    return (uint64_t)(band - (octave << BAND_BITS)) << octave << AGE_SHIFT;
+}
+
 static void charge(struct pruning *pruning, const struct task *task)
 {
     const struct group *group = task->group;
     size_t index = kymo_map_get_number(&pruning->users, group->user);
     if (!index) {
-        if (!KYMO_ARRAY_PUSH(&pruning->shares, (struct share){ .oldest_ns = STILL_ALIVE }))
+        if (!KYMO_ARRAY_PUSH(&pruning->shares, (struct share){ 0 }))
             return;
         index = pruning->shares.count;
         kymo_map_put_number(&pruning->users, group->user, index);
     }
     struct share *share = &pruning->shares.items[index - 1];
-    share->bytes += sizeof(*task) + 2 * sizeof(struct kymo_map_entry);
-    if (task_is_main(task))
-        share->bytes += sizeof(*group) + 2 * sizeof(struct program) + group->command_size;
-    share->oldest_ns = KYMO_MIN(share->oldest_ns, task->end_ns);
-    share->newest_ns = KYMO_MAX(share->newest_ns, task->end_ns);
+    size_t bytes = kymo_task_bytes(task);
+    share->bytes += bytes;
+    share->band_bytes[band_of(kymo_clock_before(pruning->now_ns, task->end_ns))] += (uint32_t)bytes;
 }
 
-/* Moves up the horizon of each user who is over the share, supposing a steady rate of exits. */
+/* The most that a user may keep of `all` bytes. What the modest ones leave goes to the others. */
+static size_t fair_share(const struct pruning *pruning, size_t all)
+{
+    for (size_t level = 0;;) {
+        size_t left = all, over = 0;
+        KYMO_ARRAY_FOREACH(share, &pruning->shares) {
+            over += share->bytes > level;
+            left -= share->bytes > level ? 0 : share->bytes;
+        }
+        if (!over || left / over <= level)
+            return level;
+        level = left / over;
+    }
+}
+
+/* Moves up the horizon of each user who is over the share. */
 static void enforce_shares(struct pruning *pruning)
 {
     static size_t cpus;
     if (!cpus)
-        cpus = (size_t)get_nprocs_conf();
+        cpus = kymo_cpus_count_present();
     size_t one = KYMO_MAX(USER_SHARE, cpus * USER_SHARE_PER_CPU);
+    size_t all = KYMO_MAX(one, pruning->catalog->exited_limit ?: ALL_SHARES * one);
+    size_t limit = KYMO_MIN(one, fair_share(pruning, all));
     KYMO_ARRAY_FOREACH(share, &pruning->shares) {
-        size_t limit = KYMO_MIN(one, ALL_SHARES * one / pruning->shares.count);
         if (share->bytes <= limit)
             continue;
-        double kept = (double)limit / (double)share->bytes;
-        uint64_t span_ns = share->newest_ns - share->oldest_ns;
-        share->horizon_ns = share->newest_ns - (uint64_t)((double)span_ns * kept) + 1;
+        unsigned band = 0;
+        for (size_t kept = 0; band < BANDS - 1 && (kept += share->band_bytes[band]) <= limit;)
+            band++;
+        share->horizon_ns = kymo_clock_before(pruning->now_ns, least_age_ns(band)) + 1;
     }
 }
 
@@ -181,27 +217,43 @@ static bool sweep_holders(struct kymo_map_entry *slot, void *context)
     return !first;
 }
 
+void kymo_catalog_limit_exited(struct kymo_catalog *catalog, size_t bytes)
+{
+    catalog->exited_limit = bytes;
+    /* Later, the heap may have plenty of holes and none that is large enough. */
+    pthread_mutex_lock(&catalog->lock);
+    kymo_map_reserve(&catalog->tasks, bytes / TASK_BYTES);
+    pthread_mutex_unlock(&catalog->lock);
+}
+
+/* A prune visits every task, so its cost must be spread over enough new ones. */
+static size_t batch_tasks(const struct kymo_catalog *catalog)
+{
+    return KYMO_MAX(BATCH_TASKS, catalog->tasks.count / 8);
+}
+
 bool kymo_catalog_wants_prune(struct kymo_catalog *catalog)
 {
-    /* A prune visits every task, so its cost must be spread over enough new ones. */
-    if (catalog->added < KYMO_MAX(2 * (size_t)CHURN_THREADS, catalog->tasks.count / 4))
+    if (catalog->asked || catalog->added < batch_tasks(catalog))
         return false;
-    catalog->added = 0;
+    catalog->asked = true;
     return true;
 }
 
-void kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns)
+uint64_t kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns)
 {
     struct pruning pruning = { .catalog = catalog,
                                .horizon_ns = horizon_ns,
                                .now_ns = kymo_clock_now() };
     bool streaming = horizon_ns + STREAMING_NS > pruning.now_ns;
-    if (!streaming && pruning.now_ns < catalog->pruned_ns + UNHURRIED_NS &&
-        catalog->added < UNHURRIED_TASKS)
-        return;
+    uint64_t elapsed_ns = pruning.now_ns - catalog->pruned_ns;
+    size_t added = catalog->added;
+    if (!streaming && elapsed_ns < UNHURRIED_NS && added < batch_tasks(catalog))
+        return UINT64_MAX;
     catalog->pruned_ns = pruning.now_ns;
     catalog->prunes++;
     catalog->added = 0;
+    catalog->asked = false;
     size_t exited = 0;
     KYMO_MAP_FOREACH(slot, &catalog->tasks)
         for (struct task *task = slot->pointer; task; task = task->older) {
@@ -220,4 +272,7 @@ void kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns)
     }
     kymo_map_deinit(&pruning.users);
     free(pruning.shares.items);
+    if (!streaming || !added)
+        return UINT64_MAX;
+    return KYMO_MIN(elapsed_ns, KYMO_TICK_NS) / added * batch_tasks(catalog);
 }

@@ -10,6 +10,11 @@ enum {
     PB_TREE_PROCESS_START = 7
 };
 
+struct tasks {
+    struct task **items;
+    size_t count, capacity;
+};
+
 /* These append to the writer without committing, which might write to the disk under the lock. */
 
 static void put_process_track(const struct group *group, struct kymo_writer *writer)
@@ -105,40 +110,63 @@ static int by_start(const void *left, const void *right)
                                       : KYMO_COMPARE(a->entry.track_uuid, b->entry.track_uuid);
 }
 
-/* The map's order differs between runs, and an import must give the same bytes each time. */
-static void put_changes(struct kymo_catalog *catalog, uint64_t from_ns, uint64_t version,
-                        struct kymo_writer *writer)
+/*
+ * Refers to each wanted task, so that it outlasts the lock. The map's order differs between runs,
+ * and an import must give the same bytes each time.
+ */
+static void gather(struct kymo_catalog *catalog, uint64_t from_ns, uint64_t version,
+                   struct kymo_writer *writer, struct tasks *wanted)
 {
-    KYMO_ARRAY(struct task *) wanted = { 0 };
     KYMO_MAP_FOREACH(slot, &catalog->tasks)
-        for (struct task *task = slot->pointer; task; task = task->older)
-            if (is_wanted(task, from_ns, version) && !KYMO_ARRAY_PUSH(&wanted, task))
+        for (struct task *task = slot->pointer; task; task = task->older) {
+            if (!is_wanted(task, from_ns, version))
+                continue;
+            if (KYMO_ARRAY_PUSH(wanted, task))
+                kymo_thread_ref(&task->entry);
+            else
                 kymo_writer_out_of_memory(writer);
-    if (wanted.count)
-        qsort(wanted.items, wanted.count, sizeof(struct task *), by_start);
-
-    for (size_t i = 0; i < wanted.count; i++) {
-        const struct task *task = wanted.items[i];
-        if (!task_is_main(task))
-            continue;
-        put_process_track(task->group, writer);
-        if (task->group->command || *task->name) {
-            put_tree(task->group, writer);
-            task->group->written = true;
         }
+    KYMO_ARRAY_SORT(wanted, by_start);
+}
+
+static void put_process(struct group *group, struct kymo_writer *writer)
+{
+    put_process_track(group, writer);
+    if (group->command || *group->main->name) {
+        put_tree(group, writer);
+        group->written = true;
     }
-    for (size_t i = 0; i < wanted.count; i++)
-        put_thread_track(wanted.items[i], writer);
-    free(wanted.items);
+}
+
+/* A dump opens with every task of its window, which in one batch would take megabytes. */
+static void commit_unlocked(struct kymo_catalog *catalog, struct kymo_writer *writer)
+{
+    if (writer->packets.size < KYMO_WRITER_BATCH)
+        return;
+    pthread_mutex_unlock(&catalog->lock);
+    kymo_writer_commit(writer);
+    pthread_mutex_lock(&catalog->lock);
 }
 
 void kymo_catalog_write_changes(struct kymo_catalog *catalog, uint64_t from_ns,
                                 struct kymo_writer *writer, uint64_t *version)
 {
+    struct tasks wanted = { 0 };
     pthread_mutex_lock(&catalog->lock);
     if (*version != catalog->version)
-        put_changes(catalog, from_ns, *version, writer);
+        gather(catalog, from_ns, *version, writer, &wanted);
     *version = catalog->written_version = catalog->version;
+    KYMO_ARRAY_FOREACH(task, &wanted) {
+        if (task_is_main(*task))
+            put_process((*task)->group, writer);
+        commit_unlocked(catalog, writer);
+    }
+    KYMO_ARRAY_FOREACH(task, &wanted) {
+        put_thread_track(*task, writer);
+        kymo_thread_unref(&(*task)->entry);
+        commit_unlocked(catalog, writer);
+    }
     pthread_mutex_unlock(&catalog->lock);
     kymo_writer_commit(writer);
+    free(wanted.items);
 }

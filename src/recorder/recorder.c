@@ -1,6 +1,7 @@
 #include "recorder/recorder.h"
 
 #include <assert.h>
+#include <event2/event.h>
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -14,11 +15,15 @@
 /* Sources may report on a task this long after its exit. */
 #define NAMES_KEPT_NS KYMO_SECOND
 
+#define TICK_MIN_NS (10 * KYMO_MILLISECOND)
+
 struct kymo_recorder {
     struct kymo_recorder_options options;
     struct kymo_rules no_rules;
     struct kymo_catalog *catalog;
     struct kymo_bell bell;
+    struct event *early_tick;
+    uint64_t tick_ns; /* from the last flush to the next */
     struct kymo_drainer *drainer;
     struct kymo_sink *sink;
     KYMO_ARRAY(struct kymo_block *) early; /* published before there was a sink */
@@ -28,9 +33,28 @@ struct kymo_recorder {
     unsigned added;
 
     uint64_t start_ns, watermark_ns;
+    uint64_t horizon_ns; /* names from before it are no longer needed */
     struct kymo_intern notes;
     struct kymo_map notes_by_format;
 };
+
+static void on_early_tick(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, void *recorder)
+{
+    kymo_recorder_flush(recorder, KYMO_FLUSH_TICK);
+}
+
+/* Tasks that come and go by the thousand are written and forgotten a batch at a time. */
+static void prune(struct kymo_recorder *recorder)
+{
+    uint64_t due_ns = kymo_catalog_prune(recorder->catalog, recorder->horizon_ns);
+    /* The pace slackens gradually, as a storm that was held up for a moment goes on. */
+    due_ns = KYMO_MIN(KYMO_MIN(due_ns, 2 * recorder->tick_ns), KYMO_TICK_NS);
+    recorder->tick_ns = KYMO_MAX(due_ns, TICK_MIN_NS);
+    if (recorder->tick_ns < KYMO_TICK_NS && !kymo_recorder_is_watching(recorder)) {
+        struct timeval wait = kymo_timeval(recorder->tick_ns);
+        event_add(recorder->early_tick, &wait);
+    }
+}
 
 static void reduce(void *context)
 {
@@ -41,15 +65,19 @@ static void reduce(void *context)
         if (drained.sources >> i & 1 && source->type->reduce)
             source->type->reduce(source, drained.flush);
     }
-    if (!drained.flush)
+    if (!drained.flush) {
+        /* A flight recorder writes nothing, so it needs no tick to hold a storm to its share. */
+        if (kymo_recorder_is_watching(recorder) && kymo_catalog_wants_prune(recorder->catalog))
+            prune(recorder);
         return;
+    }
 
     /* An event can reach its buffer just after a flush that is later than its time. */
     recorder->watermark_ns =
         KYMO_MAX(recorder->watermark_ns, kymo_clock_before(drained.flush_ns, KYMO_TICK_NS));
     uint64_t needed_ns = recorder->sink->flushed(recorder->sink, drained.flush, drained.flush_ns);
-    kymo_catalog_prune(recorder->catalog,
-                       KYMO_MIN(needed_ns, kymo_clock_before(drained.flush_ns, NAMES_KEPT_NS)));
+    recorder->horizon_ns = KYMO_MIN(needed_ns, kymo_clock_before(drained.flush_ns, NAMES_KEPT_NS));
+    prune(recorder);
 }
 
 struct kymo_error *kymo_recorder_create(const struct kymo_recorder_options *options,
@@ -59,9 +87,13 @@ struct kymo_error *kymo_recorder_create(const struct kymo_recorder_options *opti
     if (!recorder)
         return kymo_error_no_memory();
     recorder->options = *options;
+    recorder->tick_ns = KYMO_TICK_NS;
     recorder->start_ns = recorder->watermark_ns = kymo_clock_now();
 
-    struct kymo_error *err = kymo_catalog_create(options->target, &recorder->catalog);
+    recorder->early_tick = evtimer_new(options->loop, on_early_tick, recorder);
+    struct kymo_error *err = recorder->early_tick
+                                 ? kymo_catalog_create(options->target, &recorder->catalog)
+                                 : kymo_error_no_memory();
     if (!err)
         err = kymo_bell_init(&recorder->bell, options->loop, reduce, recorder);
     if (!err)
@@ -95,6 +127,8 @@ void kymo_recorder_destroy(struct kymo_recorder *recorder)
     free(recorder->early.items);
     kymo_drainer_destroy(recorder->drainer);
     kymo_bell_deinit(&recorder->bell);
+    if (recorder->early_tick)
+        event_free(recorder->early_tick);
     kymo_catalog_destroy(recorder->catalog);
     kymo_intern_deinit(&recorder->notes);
     kymo_map_deinit(&recorder->notes_by_format);
@@ -130,6 +164,11 @@ struct kymo_error *kymo_recorder_start(struct kymo_recorder *recorder, struct ky
 
 void kymo_recorder_flush(struct kymo_recorder *recorder, enum kymo_flush flush)
 {
+    for (unsigned i = 0; flush == KYMO_FLUSH_SNAPSHOT && i < recorder->added; i++) {
+        struct kymo_source *source = recorder->sources[i];
+        if (source && source->type->catch_up)
+            source->type->catch_up(source);
+    }
     kymo_drainer_request(recorder->drainer, flush);
 }
 
@@ -144,6 +183,7 @@ void kymo_recorder_stop(struct kymo_recorder *recorder)
     kymo_drainer_stop(recorder->drainer);
     kymo_drainer_finish(recorder->drainer);
     reduce(recorder);
+    event_del(recorder->early_tick);
 }
 
 bool kymo_recorder_busy(struct kymo_recorder *recorder)

@@ -47,6 +47,8 @@ struct kymo_source_type {
     const char *name;
     bool only_if_fed; /* summaries list it only once it has had events */
     struct kymo_error *(*start)(struct kymo_source *source);
+    /* Before the drain for a KYMO_FLUSH_SNAPSHOT: takes in what the loop has yet to notice. */
+    void (*catch_up)(struct kymo_source *source);
     void (*drain)(struct kymo_source *source, struct kymo_drain *drain);
     void (*reduce)(struct kymo_source *source, enum kymo_flush flush);
     /* The target, or the user, paused or resumed sampling at `time_ns`. */

@@ -113,6 +113,21 @@ TEST(a_burst_grows_it_to_its_limit_and_the_memory_goes_back)
     kymo_page_pool_destroy(pool);
 }
 
+TEST(blocks_from_the_heap_carry_pages_and_go_back_too)
+{
+    struct kymo_page_pool *pool = pool_of(8);
+    uint32_t written = 0, read = 0;
+    assert_int_equal(write_pages(pool, 1, &written), 1);
+    kymo_page_pool_use_heap(pool);
+    write_pages(pool, 3 * KYMO_POOL_BLOCK_PAGES, &written);
+    kymo_page_pool_commit(pool);
+    assert_int_equal(read_pages(pool, &read), 3 * KYMO_POOL_BLOCK_PAGES + 1);
+    kymo_page_pool_trim(pool);
+    kymo_page_pool_trim(pool);
+    assert_int_equal(kymo_page_pool_stats(pool).bytes, 0);
+    kymo_page_pool_destroy(pool);
+}
+
 #define RACED_PAGES 100000
 
 static atomic_bool writer_done;
@@ -153,6 +168,7 @@ int main(void)
         cmocka_unit_test(the_reader_takes_all_that_was_committed_and_no_more),
         cmocka_unit_test(a_steady_flow_allocates_nothing_and_locks_by_the_batch),
         cmocka_unit_test(a_burst_grows_it_to_its_limit_and_the_memory_goes_back),
+        cmocka_unit_test(blocks_from_the_heap_carry_pages_and_go_back_too),
         cmocka_unit_test(every_page_is_read_in_order_or_counted_as_lost),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

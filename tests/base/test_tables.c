@@ -42,6 +42,20 @@ TEST(map_agrees_with_an_array)
     kymo_map_deinit(&map);
 }
 
+TEST(a_map_with_room_reserved_does_not_move)
+{
+    struct kymo_map map = { 0 };
+    assert_true(kymo_map_put_number(&map, 0, 1) && kymo_map_reserve(&map, 1024));
+    const struct kymo_map_entry *slots = map.slots;
+    for (uint64_t key = 1; key < 1024; key++)
+        assert_true(kymo_map_put_number(&map, key, key + 1));
+    assert_true(kymo_map_reserve(&map, 1));
+    assert_ptr_equal(map.slots, slots);
+    for (uint64_t key = 0; key < 1024; key++)
+        assert_int_equal(kymo_map_get_number(&map, key), key + 1);
+    kymo_map_deinit(&map);
+}
+
 TEST(equal_bytes_get_one_dense_id)
 {
     static const char zeros[KEYS]; /* entries that differ only in length */
@@ -83,6 +97,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(map_agrees_with_an_array),
+        cmocka_unit_test(a_map_with_room_reserved_does_not_move),
         cmocka_unit_test(equal_bytes_get_one_dense_id),
         cmocka_unit_test(every_bit_and_length_changes_the_hash),
     };

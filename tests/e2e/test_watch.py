@@ -254,6 +254,16 @@ def test_memory_is_reserved_up_front():
     assert int(re.search(r"^RssAnon:\s+(\d+) kB", status, re.M)[1]) > (48 + 8) << 10
 
 
+def test_a_dump_has_the_programs_that_came_while_the_recorder_was_held_up():
+    watch = Watch()
+    os.kill(watch.process.pid, signal.SIGSTOP)
+    watch.order("churn=150")
+    snap = start(program("kymo"), "snap", "--pid", watch.process.pid)
+    wait_until(lambda: "(kymo) S" in Path(f"/proc/{snap.pid}/stat").read_text())
+    os.kill(watch.process.pid, signal.SIGCONT)
+    assert count(Trace(snap.wait().stdout.strip()), "brief") == 2 * 150
+
+
 def test_a_trigger_that_nothing_watches_is_an_error():
     result = kymo("watch", "--dir=dumps", "--sources=procs", "--on=slow=a:1s", "touch", "ran",
                   status=125)

@@ -5,6 +5,8 @@
 #include <sys/wait.h>
 
 #include "base/clock.h"
+#include "base/cpus.h"
+#include "base/cursor.h"
 #include "recorder/catalog.h"
 
 /* No kernel gives out these ids, so to /proc they are all gone. */
@@ -303,6 +305,104 @@ TEST(a_fork_storm_evicts_only_its_own_user)
     assert_string_equal(kymo_process_name(process_at(CHILD, 2 * US)), "quiet");
 }
 
+static size_t heap_bytes(void)
+{
+    struct mallinfo2 info = mallinfo2();
+    return info.uordblks + info.hblkhd;
+}
+
+static size_t user_share(void)
+{
+    return KYMO_MAX(4 * KYMO_MIB, 256 * KYMO_KIB * kymo_cpus_count_present());
+}
+
+/* Each of so many users runs `each` short processes. Returns the heap that is left taken. */
+static size_t storm(pid_t users, pid_t each)
+{
+    size_t before = heap_bytes();
+    for (pid_t i = 0; i < users * each; i++) {
+        uint64_t at = (uint64_t)(i + 1) * 5 * US;
+        fork_at(ROOT, MANY + i, MANY + i, at);
+        kymo_catalog_note_user(catalog, MANY + i, (uid_t)(2000 + i % users), t0 + at);
+        exit_at(MANY + i, MANY + i, at + US);
+        if (i % 4000 == 3999)
+            kymo_catalog_prune(catalog, 0);
+    }
+    return heap_bytes() - before;
+}
+
+TEST(storms_of_many_users_share_one_limit_and_spare_a_quiet_user)
+{
+    kymo_catalog_limit_exited(catalog, 1);
+    kymo_catalog_note_user(catalog, OTHER, 1001, t0);
+    fork_at(OTHER, CHILD, CHILD, 1 * US);
+    kymo_catalog_note_exec(catalog, CHILD, "quiet", t0 + 2 * US);
+    exit_at(CHILD, CHILD, 3 * US);
+
+    assert_true(storm(4, 16000) < 2 * user_share());
+    assert_string_equal(kymo_process_name(process_at(CHILD, 2 * US)), "quiet");
+}
+
+TEST(a_sudden_storm_after_a_calm_is_held_to_the_share)
+{
+    enum {
+        THREADS = 200000
+    };
+    /* An old exit that stays, as the parent of a living process. */
+    t0 -= KYMO_MIN(t0 / 2, 30 * KYMO_SECOND);
+    fork_at(OTHER, CHILD, CHILD, 1 * US);
+    fork_at(CHILD, getpid(), getpid(), 2 * US);
+    exit_at(CHILD, CHILD, 3 * US);
+
+    size_t before = heap_bytes();
+    for (pid_t i = 0; i < THREADS; i++) {
+        uint64_t at = kymo_clock_now() - t0;
+        fork_at(OTHER, OTHER, MANY + i, at);
+        exit_at(OTHER, MANY + i, at);
+        if (kymo_catalog_wants_prune(catalog))
+            kymo_catalog_prune(catalog, 0);
+    }
+    assert_true(heap_bytes() < before + 2 * user_share());
+}
+
+TEST(each_source_pays_once_for_a_thread_that_it_keeps)
+{
+    fork_at(ROOT, ROOT, THREAD, 1 * US);
+    struct kymo_thread *thread = thread_at(ROOT, THREAD, 2 * US);
+    size_t bytes = kymo_thread_charge(thread, 0);
+    assert_true(bytes > sizeof(*thread));
+    assert_int_equal(kymo_thread_charge(thread, 0), 0);
+    assert_int_equal(kymo_thread_charge(thread, 14), bytes);
+    assert_true(kymo_thread_charge(thread_at(ROOT, ROOT, 2 * US), 0) >
+                bytes + sizeof(struct kymo_process));
+}
+
+TEST(many_tasks_are_written_in_batches)
+{
+    enum {
+        PROCESSES = 20000
+    };
+    for (pid_t i = 0; i < PROCESSES; i++)
+        fork_at(ROOT, MANY + i, MANY + i, 1 * US);
+    struct kymo_writer writer;
+    uint64_t version = 0;
+    assert_ok(kymo_writer_init(&writer, -1, "memory", KYMO_COMPRESS_NONE));
+    kymo_catalog_write_changes(catalog, 0, &writer, &version);
+    assert_ok(kymo_writer_flush(&writer));
+    assert_true(writer.kept.size > 3 * KYMO_WRITER_BATCH);
+    assert_true(writer.packets.capacity <= 2 * KYMO_WRITER_BATCH);
+
+    /* A track for each process and for its thread. They have no names, and so no tree. */
+    size_t packets = 0;
+    for (struct kymo_cursor rest = kymo_cursor_over(writer.kept.data, writer.kept.size);
+         kymo_cursor_left(&rest); packets++) {
+        kymo_cursor_u8(&rest);
+        assert_non_null(kymo_cursor_bytes(&rest, kymo_cursor_varint(&rest)));
+    }
+    assert_int_equal(packets, 2 * (1 + PROCESSES));
+    kymo_writer_deinit(&writer);
+}
+
 TEST(outside_a_namespace_ids_are_the_same)
 {
     assert_int_equal(kymo_catalog_outer_tid(catalog, getpid(), getpid(), kymo_clock_now()),
@@ -386,6 +486,10 @@ int main(void)
         CASE(an_exit_that_nobody_reported_is_noticed),
         CASE(a_thread_forgotten_under_churn_keeps_its_track),
         CASE(a_fork_storm_evicts_only_its_own_user),
+        CASE(storms_of_many_users_share_one_limit_and_spare_a_quiet_user),
+        CASE(a_sudden_storm_after_a_calm_is_held_to_the_share),
+        CASE(each_source_pays_once_for_a_thread_that_it_keeps),
+        CASE(many_tasks_are_written_in_batches),
         CASE(outside_a_namespace_ids_are_the_same),
         CASE(a_process_that_is_gone_is_believed_about_its_pid),
         CASE(nothing_is_inferred_while_reports_lag),

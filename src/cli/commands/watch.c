@@ -1,13 +1,20 @@
 /* kymo watch: keeps the last seconds of every source, and saves them when a trigger fires. */
+#include <event2/event.h>
 #include <sys/wait.h>
 
 #include "cli/command.h"
 #include "cli/dump_hook.h"
 #include "cli/reserve.h"
 #include "cli/watch_status.h"
+#include "recorder/catalog.h"
 
-/* What the sources take from the heap as they start, which would come out of the history's. */
-#define WORKING_MEMORY (8 * KYMO_MIB)
+/* What the sources and a dump take from the heap, which would come out of the history's. */
+#define WORKING_MEMORY (4 * KYMO_MIB)
+/* For the tasks that have exited within the history: an eighth of its size, between these. */
+#define EXITED_MIN (4 * KYMO_MIB)
+#define EXITED_MAX (16 * KYMO_MIB)
+
+static const struct timeval tidy_period = { .tv_sec = 5 };
 
 static const char *dir, *hook_program;
 static uint64_t keep_ns = 30 * KYMO_SECOND, after_ns = 2 * KYMO_SECOND;
@@ -44,6 +51,7 @@ struct watch {
     struct kymo_flight *flight;
     struct kymo_control *control;
     struct kymo_dump_hook hook;
+    struct event *on_tidy;
 };
 
 static struct kymo_error *complete_rules(void)
@@ -118,6 +126,12 @@ static void on_dump(void *context, const struct kymo_dump *dump)
     kymo_heap_tidy();
 }
 
+static void on_tidy(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what,
+                    KYMO_UNUSED void *context)
+{
+    kymo_heap_tidy();
+}
+
 static void on_child(void *context)
 {
     struct watch *watch = context;
@@ -165,11 +179,13 @@ static struct kymo_error *watch_target(struct watch *watch, int *status)
 {
     struct kymo_session *session = &watch->session;
     kymo_launch_shield_from_oom();
-    struct kymo_error *err = kymo_heap_reserve(memory + WORKING_MEMORY);
+    size_t exited = KYMO_MIN(KYMO_MAX(memory / 8, EXITED_MIN), EXITED_MAX);
+    struct kymo_error *err = kymo_heap_reserve(memory + exited + WORKING_MEMORY);
     if (!err)
         err = kymo_session_open(session);
     if (err)
         return err;
+    kymo_catalog_limit_exited(kymo_recorder_catalog(session->recorder), exited);
 
     const struct kymo_rule *crash = kymo_rules_find(&rules, KYMO_RULE_CRASH);
     bool crash_unseen = crash && !crash->watched;
@@ -185,6 +201,9 @@ static struct kymo_error *watch_target(struct watch *watch, int *status)
         .dumped = on_dump,
         .context = watch,
     };
+    watch->on_tidy = event_new(session->loop, -1, EV_PERSIST, on_tidy, NULL);
+    if (!watch->on_tidy || event_add(watch->on_tidy, &tidy_period))
+        return kymo_error_no_memory();
     err = kymo_flight_create(&flight, &watch->flight);
     if (!err)
         err = kymo_control_create(session->loop, session->user.uid, watch->folder.path,
@@ -219,6 +238,8 @@ static struct kymo_error *run(char **operands, int *status)
         err = kymo_dump_folder_init(&watch.folder, dir, max_disk, &watch.session.user);
         if (!err)
             err = watch_target(&watch, status);
+        if (watch.on_tidy)
+            event_free(watch.on_tidy);
         kymo_control_destroy(watch.control);
         kymo_flight_destroy(watch.flight);
         kymo_dump_folder_deinit(&watch.folder);

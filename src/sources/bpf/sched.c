@@ -271,7 +271,7 @@ static struct kymo_error *map_rings(struct sched *sched)
         return kymo_error_no_memory();
 
     void *rings = mmap(NULL, sched->cpu_count * sched->ring_size, PROT_READ | PROT_WRITE,
-                       MAP_SHARED, kymo_probe_map(sched->probe, "rings"), 0);
+                       MAP_SHARED | MAP_POPULATE, kymo_probe_map(sched->probe, "rings"), 0);
     if (rings != MAP_FAILED) {
         sched->rings = rings;
         sched->bell =
@@ -293,6 +293,8 @@ struct kymo_error *kymo_bpf_sched_create(struct kymo_recorder *recorder, bool wa
     err = err
               ?: kymo_page_pool_create(PAGE_EVENTS * sizeof(struct kymo_bpf_event), POOL_LIMIT,
                                        &sched->pool);
+    if (!err && kymo_recorder_is_watching(recorder))
+        kymo_page_pool_use_heap(sched->pool);
     err = err ?: kymo_sched_builder_create(&sched->source, true, &sched->builder);
     if (err)
         sched_destroy(&sched->source);

@@ -60,6 +60,8 @@ static struct kymo_error *hub_create(struct kymo_recorder *recorder, enum kymo_f
     hub->recorder = recorder;
     hub->tap.dispatch = (struct kymo_dispatch){ .lose = report_loss, .context = hub };
     struct kymo_error *err = kymo_tap_init(&hub->tap, kind, graph);
+    if (!err && kymo_recorder_is_watching(recorder))
+        kymo_page_pool_use_heap(hub->tap.pool);
     if (err)
         hub_destroy(hub);
     else

@@ -157,6 +157,8 @@ static void publish(struct memory *memory, uint64_t stream, bool snapshot_only)
     }
     block->stream = stream;
     block->snapshot_only = snapshot_only;
+    for (size_t i = 0; i < count && !snapshot_only; i++)
+        block->bytes += kymo_thread_charge(memory->entries.items[i].thread, memory->source.index);
     kymo_source_publish(&memory->source, block);
 }
 

@@ -10,7 +10,8 @@
 enum {
     /* A hello follows its connection at once, so few are ever awaited. */
     CALLERS_PER_USER = 64,
-    CALLS_PER_TURN = 256,
+    /* Each holds mapped pages until the loop has turned to reduce what it wrote. */
+    CALLS_PER_TURN = 16,
     /* A process is looked at again after 1, 2, 4... scans, as it may yet exec or load libkymo. */
     BACKOFF_MAX = 7,
 };

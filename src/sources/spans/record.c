@@ -47,6 +47,12 @@ void kymo_sites_unref(struct kymo_sites *sites)
     free(sites);
 }
 
+size_t kymo_sites_bytes(const struct kymo_sites *sites)
+{
+    return sizeof(*sites) + sites->bytes + sites->by_id.count * sizeof(struct site) +
+           sites->by_id.capacity * sizeof(struct kymo_map_entry);
+}
+
 static bool read_description(struct kymo_cursor *cursor, struct kymo_parsed_event *out)
 {
     out->category = kymo_text_read(cursor);

@@ -50,6 +50,9 @@ struct kymo_sites *kymo_sites_create(void);
 struct kymo_sites *kymo_sites_ref(struct kymo_sites *sites);
 void kymo_sites_unref(struct kymo_sites *sites);
 
+/* On the thread that adds to them: the memory that they take. */
+size_t kymo_sites_bytes(const struct kymo_sites *sites);
+
 /* Copies a description out of the shared site area. False if there is none at `site`. */
 bool kymo_sites_add(struct kymo_sites *sites, const uint64_t *area, uint32_t site);
 

@@ -26,12 +26,22 @@ static void begin_block(struct kymo_reducer *reducer, struct kymo_span_block *bl
     block->block.stream = block->producer->inode;
 }
 
+/* What would go when the block's threads and program end, but for the block. */
+static size_t pinned_bytes(const struct kymo_reducer *reducer, const struct kymo_span_block *block)
+{
+    size_t bytes = block->is_last ? kymo_sites_bytes(block->sites) : 0;
+    KYMO_ARRAY_FOREACH(segment, &block->segments)
+        if (segment->thread && !block->block.snapshot_only)
+            bytes += kymo_thread_charge(segment->thread, reducer->source->index);
+    return bytes;
+}
+
 static void end_block(struct kymo_reducer *reducer, struct kymo_span_block *block)
 {
     block->producer = NULL;
     block->block.last_ns = KYMO_MAX(block->block.last_ns, block->block.first_ns);
     block->block.bytes += block->segments.capacity * sizeof(struct kymo_segment) +
-                          block->carried.capacity * sizeof(void *);
+                          block->carried.capacity * sizeof(void *) + pinned_bytes(reducer, block);
     if (block->segments.count || block->carried.count || block->block.lost)
         kymo_source_publish(reducer->source, &block->block);
     else

@@ -20,6 +20,9 @@
 /* Each costs a descriptor and a mapping, which all users share. */
 #define PRODUCERS_PER_USER 16384
 
+/* In a fork storm, those that have ended are let go after this many more, without a tick. */
+#define NEWCOMERS_MAX 16
+
 TAILQ_HEAD(producers, kymo_producer);
 
 struct spans {
@@ -35,6 +38,7 @@ struct spans {
     struct kymo_map users;  /* how many each has attached */
     struct kymo_reducer reducer;
     uint64_t scanned_ns;
+    unsigned newcomers; /* since the last look at which have ended */
 
     /* The drain thread's. */
     struct producers draining;
@@ -72,6 +76,18 @@ static void count_for_user(struct spans *spans, uid_t user, int change)
         kymo_map_remove(&spans->users, user);
 }
 
+/* Each gets two looks. A nested one waits for the tick, which tells its threads' outer ids. */
+static void doubt_newcomers(struct spans *spans)
+{
+    struct kymo_producer *producer = TAILQ_LAST(&spans->attached, producers);
+    for (int left = 2 * NEWCOMERS_MAX; producer && left; left--) {
+        if (!kymo_process_is_nested(producer->process))
+            producer->may_be_gone = true;
+        producer = TAILQ_PREV(producer, producers, loop_link);
+    }
+    spans->newcomers = 0;
+}
+
 static void adopt(void *context, struct kymo_producer *producer)
 {
     struct spans *spans = context;
@@ -86,6 +102,8 @@ static void adopt(void *context, struct kymo_producer *producer)
         if (other->pid == producer->pid)
             other->may_be_gone = true;
     TAILQ_INSERT_TAIL(&spans->attached, producer, loop_link);
+    if (++spans->newcomers == NEWCOMERS_MAX)
+        doubt_newcomers(spans);
 
     pthread_mutex_lock(&spans->lock);
     TAILQ_INSERT_TAIL(&spans->arriving, producer, drain_link);
@@ -201,6 +219,7 @@ static void reduce(struct kymo_source *source, enum kymo_flush flush)
     if (!flush || flush == KYMO_FLUSH_FINAL)
         return;
 
+    spans->newcomers = 0;
     struct kymo_producer *producer;
     TAILQ_FOREACH(producer, &spans->attached, loop_link) {
         /* In this order: with nothing queued, all that was drained by then has been reduced. */
@@ -228,6 +247,13 @@ static struct kymo_error *start(struct kymo_source *source)
         return kymo_error_from_errno(errno, "cannot watch the clock");
     struct kymo_error *err = kymo_source_watch(source, spans->resume_alarm);
     return err ? err : kymo_source_watch(source, spans->bell);
+}
+
+static void catch_up(struct kymo_source *source)
+{
+    struct spans *spans = spans_of(source);
+    if (spans->finder)
+        kymo_finder_listen(spans->finder);
 }
 
 static bool any_lives(const struct spans *spans)
@@ -285,6 +311,7 @@ static void destroy(struct kymo_source *source)
 static const struct kymo_source_type type = {
     .name = "spans",
     .start = start,
+    .catch_up = catch_up,
     .drain = drain,
     .reduce = reduce,
     .busy = busy,

@@ -70,8 +70,11 @@ static void publish_process(struct waits *waits, const struct kymo_wait *first, 
         return;
     }
     block->snapshot_only = !first->woken_ns;
-    if (!block->snapshot_only)
+    if (!block->snapshot_only) {
         block->bytes += kymo_stack_table_take_growth(waits->table);
+        for (size_t i = 0; i < count; i++)
+            block->bytes += kymo_thread_charge(first[i].thread, waits->source.index);
+    }
     kymo_source_publish(&waits->source, block);
 }
 
