@@ -19,18 +19,27 @@ static int protection(bool is_shared)
     return is_shared ? PROT_READ | PROT_WRITE : PROT_READ;
 }
 
+/* Shared zeros, unlike private ones that can be written, do not count against `ulimit -d`. */
+static bool put_zeros(uint8_t *start, size_t size, bool is_shared)
+{
+    int flags = MAP_FIXED | MAP_ANONYMOUS | MAP_NORESERVE | (is_shared ? MAP_SHARED : MAP_PRIVATE);
+    /* The bare system call: a sanitizer would count mmap() as a write to the pages. */
+    return syscall(SYS_mmap, start, size, protection(is_shared), flags, -1, 0) != -1;
+}
+
 static bool repair(uintptr_t address)
 {
     for (struct kymo_guard *guard = guards; guard < guards + guards_used; guard++) {
         uint8_t *start = guard->start;
-        size_t size = guard->size;
+        size_t size = guard->size, page = (size_t)getpagesize();
         if (!start || address - (uintptr_t)start >= size || guard->start != start)
             continue;
-        size_t kept = guard->is_shared ? 0 : (address - (uintptr_t)start) & -(size_t)getpagesize();
+        size_t kept = (address - (uintptr_t)start) & -page;
         guard->is_zeroed = true;
-        /* The bare system call: a sanitizer would count mmap() as a write to the pages. */
-        return syscall(SYS_mmap, start + kept, size - kept, protection(guard->is_shared),
-                       MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != -1;
+        if (!guard->is_shared)
+            return put_zeros(start + kept, size - kept, false);
+        /* A kernel that does not overcommit may refuse the whole. */
+        return put_zeros(start, size, true) || put_zeros(start + kept, page, true);
     }
     return false;
 }
@@ -47,6 +56,12 @@ static void on_bus_error(int number, siginfo_t *info, KYMO_UNUSED void *context)
 
 static struct kymo_guard *take_guard(void)
 {
+    /* It may have been inherited as blocked, and would then kill. */
+    sigset_t bus_error;
+    sigemptyset(&bus_error);
+    sigaddset(&bus_error, SIGBUS);
+    pthread_sigmask(SIG_UNBLOCK, &bus_error, NULL);
+
     pthread_mutex_lock(&lock);
     struct sigaction ours = { .sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO }, found;
     if (sigaction(SIGBUS, &ours, &found) == 0 && found.sa_sigaction != on_bus_error)
@@ -73,6 +88,7 @@ static struct kymo_guard *map(int fd, uint64_t offset, size_t size, bool is_shar
         errno = ENOMEM; /* as the kernel says at its own limit */
         return NULL;
     }
+    guard->references = 1;
     guard->is_shared = is_shared;
     guard->is_zeroed = false;
     guard->size = size;
@@ -90,9 +106,15 @@ struct kymo_guard *kymo_guard_map_shared(int fd, size_t size)
     return map(fd, 0, size, true);
 }
 
+struct kymo_guard *kymo_guard_ref(struct kymo_guard *guard)
+{
+    guard->references++;
+    return guard;
+}
+
 void kymo_guard_unmap(struct kymo_guard *guard)
 {
-    if (!guard)
+    if (!guard || --guard->references)
         return;
     munmap(atomic_exchange(&guard->start, NULL), guard->size);
     pthread_mutex_lock(&lock);

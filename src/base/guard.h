@@ -20,6 +20,7 @@
 struct kymo_guard {
     uint8_t *_Atomic start;
     _Atomic size_t size;
+    atomic_uint references;
     atomic_bool is_shared, is_zeroed;
     struct kymo_guard *next_free;
 };
@@ -28,4 +29,6 @@ struct kymo_guard {
 struct kymo_guard *kymo_guard_map(int fd, uint64_t offset, size_t size);
 struct kymo_guard *kymo_guard_map_shared(int fd, size_t size);
 
+/* A mapping stays until it has been unmapped once, and once more for each reference. */
+struct kymo_guard *kymo_guard_ref(struct kymo_guard *guard);
 void kymo_guard_unmap(struct kymo_guard *guard);

@@ -107,7 +107,7 @@ const uint8_t *kymo_foreign_read(struct kymo_foreign_memory *memory, const uint8
 
 bool kymo_foreign_is_filled(struct kymo_foreign_memory *memory, const void *bytes, size_t size)
 {
-    uint8_t copy[64];
+    uint8_t copy[KYMO_FOREIGN_PEEK_MAX];
     size_t from = (size_t)((const uint8_t *)bytes - memory->start);
     if (!is_known(memory, from))
         copy_and_learn(memory, from, from + size, copy);

@@ -276,7 +276,8 @@ static void clear_up_after_recorder(uint32_t pages)
     atomic_store(&kymo_sdk.control->recording, 0);
     for (uint32_t page = 0; page < pages; page++) {
         kymo_page_reclaim(&kymo_sdk.pages, page);
-        kymo_page_discard(&kymo_sdk.pages, page);
+        if (kymo_moved(kymo_page_begin_discard(&kymo_sdk.pages, page)))
+            kymo_page_end_discard(&kymo_sdk.pages, page);
     }
     /* As a recorder does, so that writers search from the first page again. */
     atomic_fetch_add(&kymo_sdk.control->drains, 1);

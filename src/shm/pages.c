@@ -192,10 +192,14 @@ void kymo_page_reclaim(const struct kymo_pages *pages, uint32_t page)
     }
 }
 
-enum kymo_move kymo_page_discard(const struct kymo_pages *pages, uint32_t page)
+enum kymo_move kymo_page_begin_discard(const struct kymo_pages *pages, uint32_t page)
 {
-    if (!swap(pages, page, 0, with_all(kymo_word_of_layout(KYMO_LAYOUT_1), KYMO_CHUNK_BEING_READ)))
-        return KYMO_MOVE_ILLEGAL;
+    uint32_t word = with_all(kymo_word_of_layout(KYMO_LAYOUT_1), KYMO_CHUNK_BEING_READ);
+    return swap(pages, page, 0, word) ? KYMO_MOVE_PAGE_DONE : KYMO_MOVE_ILLEGAL;
+}
+
+enum kymo_move kymo_page_end_discard(const struct kymo_pages *pages, uint32_t page)
+{
     /* MADV_DONTNEED would only unmap a memfd's pages. This punches a hole. */
     size_t kept = (size_t)getpagesize();
     if (kept < pages->page_size)

@@ -109,5 +109,9 @@ enum kymo_move kymo_page_end_read(const struct kymo_pages *pages, uint32_t page)
 /* Frees the chunks that a dead recorder was reading, or had yet to read. */
 void kymo_page_reclaim(const struct kymo_pages *pages, uint32_t page);
 
-/* Gives the memory of an unpartitioned page back to the kernel, but for its first system page. */
-enum kymo_move kymo_page_discard(const struct kymo_pages *pages, uint32_t page);
+/*
+ * Takes an unpartitioned page, as if to read it; then gives its memory back to the kernel, but for
+ * its first system page, and frees it.
+ */
+enum kymo_move kymo_page_begin_discard(const struct kymo_pages *pages, uint32_t page);
+enum kymo_move kymo_page_end_discard(const struct kymo_pages *pages, uint32_t page);

@@ -9,6 +9,7 @@ from subprocess import PIPE
 import perfetto_mock as mock
 import pytest
 from harness import Trace, peer, program, run, start
+from locked_file import locked
 from perfetto_mock import Producer, Writer, pb, plain_instant
 
 SESSION_ID = 4  # traced_probes insists on one
@@ -65,45 +66,53 @@ def offer_own_memory():
     fd = mock.sealed_memory(32 << 20)
     producer = Producer("socket", memory_fd=fd)
     producer.register("a")
-    return producer.started(), lambda: os.fstat(fd).st_blocks
+    return producer.started(), fd
 
 
 def test_holes_in_a_producers_memory_stay_holes():
     port = serve("a")
-    producer, allocated = offer_own_memory()
+    producer, fd = offer_own_memory()
     pages = len(producer.memory) // producer.page_size
     producer.next_page = pages - 1  # so that a scrape has to pass all others
     Writer(producer).write(plain_instant("scraped"))
-    before = allocated()
+    before = os.fstat(fd).st_blocks
     for page in range(0, pages - 1, 64):
         producer.tell("CommitData", (1, pb((1, page), (2, 0), (3, producer.buffer))))
     producer.sync()
     producer.close()
     assert finish(port) == {"0.a": (1, 0, 0, pages // 64)}
-    assert allocated() == before
+    assert os.fstat(fd).st_blocks == before
 
 
 @pytest.mark.skipif(mmap.PAGESIZE != 4096, reason="the mock's pages must be the system's")
 def test_a_producer_that_punches_a_hole_is_cut_off():
     port = serve("a")
-    producer, allocated = offer_own_memory()
+    producer, fd = offer_own_memory()
     other = Producer("socket", "other")
     other.register("a")
-    writers = Writer(producer), Writer(other.started())
-    for is_punched in False, True:
-        if is_punched:
-            producer.memory.madvise(mmap.MADV_REMOVE)
-            producer.tell("CommitData", (1, pb((1, 0), (2, 0), (3, producer.buffer))))
-            producer.sync()
-            assert allocated() == 0
-        for writer in writers:
-            writer.write(plain_instant(f"{writer.producer is other} {is_punched}"))
-            writer.commit()
-            writer.producer.sync()
-    producer.close()
+    other.started()
+    for writer in Writer(producer), Writer(other):
+        writer.write(plain_instant("before"))
+        writer.commit()
+    producer.sync()
+
+    producer.memory.madvise(mmap.MADV_REMOVE)
+    with pytest.raises(ConnectionError):
+        producer.tell("CommitData", (1, pb((1, 0), (2, 0), (3, producer.buffer))))
+        producer.command(mock.STOP)
+    assert os.fstat(fd).st_blocks == 0
+    writer.write(plain_instant("after"))
     other.close()
-    assert finish(port) == {"0.a": (3, 0, 0, 2)}
-    assert not any(b"False True" in packet[11] for packet in packets("0.a"))
+    assert finish(port) == {"0.a": (3, 1, 0, 1)}
+
+
+def test_a_producer_that_holds_its_memorys_lock_stalls_no_other():
+    port = serve("a")
+    producer, fd = offer_own_memory()
+    Writer(producer).write(plain_instant("scraped"))
+    with locked(fd, len(producer.memory) - 1):
+        producer.close()
+        assert finish(port) == {"0.a": (1, 0, 0, 0)}
 
 
 def test_a_served_socket_is_refused_and_a_dead_one_replaced():

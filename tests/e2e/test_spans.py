@@ -12,6 +12,7 @@ import pytest
 
 from harness import (ROOT, WITH_TRACEFS, Trace, kymo, need, need_program, need_root, program,
                      record, run, start, wait_until)
+from locked_file import locked
 
 SCENES = program("spans-scenes")
 OURS = """select s.*, t.tid, t.name as thread, p.pid from slice s
@@ -402,6 +403,25 @@ def test_a_dump_nests_under_spans_from_before_its_window():
     assert 0 < counts(trace)["step"] < 300000
     assert set(trace.column("select name from slice where dur < 0")) == {"inner", "job", "outer"}
     assert argument(trace, "trigger", "detail").endswith(": broken")
+
+
+@pytest.mark.concurrent
+def test_a_program_that_holds_its_memorys_lock_does_not_stall_draining():
+    puppet = watch("--on", "app", command=["sh", "-c", 'echo pid $$; exec "$0" "$1"'])
+    pid = puppet.process.wait_for(r"pid (\d+)\n")[1]
+    memfd = next(path for path in Path(f"/proc/{pid}/fd").iterdir()
+                 if "kymo-spans" in os.readlink(path))
+    threads = Path(f"/proc/{puppet.process.pid}/task")
+    with open(memfd, "r+b") as file:
+        with locked(file.fileno(), os.fstat(file.fileno()).st_size - 1):
+            puppet.do("steps 100000")
+            wait_until(lambda: "kymo-sweep" in run("grep", "-sh", "", *threads.glob("*/comm"),
+                                                   status=None).stdout)
+            puppet.do("steps 1000", "trigger locked")
+            wait_until(lambda: list(Path("dumps").glob("*.pftrace")))
+            held = os.fstat(file.fileno()).st_blocks
+        wait_until(lambda: os.fstat(file.fileno()).st_blocks < held / 2)
+    assert counts(saved(puppet))["step"] == 101000
 
 
 def test_a_dump_has_just_the_async_spans_that_are_still_open():

@@ -2,7 +2,7 @@
  * A model, for spin, of how two of libkymo's writers and the recorder share pages and chunks.
  *
  * Each inline is the C function of its name, in src/shm/pages.c, src/sdk/writer.c or
- * src/sources/spans/drain.c, and each access to shared memory is a step of its own. It checks that
+ * src/sources/spans, and each access to shared memory is a step of its own. It checks that
  * no chunk has two owners, that each finished record is read once and in order, and that the
  * recorder never takes an honest program for a damaged one.
  *
@@ -63,11 +63,13 @@
 typedef Chunk { byte page, index, layout } /* none if the layout is 0 */
 
 byte words[PAGES], memory[2 * PAGES * CELLS], pages_touched;
+Chunk swept; /* the page that the recorder has handed to the sweeper */
 
 /* What only the checks see. Writers are owners 1 and 2. */
 #define NOBODY 0
 #define WAITING 3
 #define RECORDER 4
+#define SWEEPER 5
 byte owners[2 * PAGES], finished[2], delivered[2];
 
 /* The properties. Each is always true, and only puts its name into a failed assertion. */
@@ -165,23 +167,23 @@ inline move_chunk(move, chunk, from_state, to_state, from, to)
     od
 }
 
-inline kymo_page_discard(chunk)
+inline kymo_page_begin_discard(chunk)
 {
     after = DISCARDING;
-    swap(DISCARD, chunk, NOBODY, me);
-    if
-    :: moved ->
-        atomic { /* the hole */
-            for (cell : CELLS .. 2 * CELLS - 1) { CELL(chunk, cell) = 0 }
-            cell = 0
-        }
-        /* kymo_page_end_read() */
-        atomic { before = words[chunk.page]; check(legal_move, before == DISCARDING) }
-        store(chunk, RECORDING, 0);
-        swap(PAGE_END_READ, chunk, me, NOBODY);
-        check(legal_move, moved)
-    :: else
-    fi
+    swap(DISCARD, chunk, NOBODY, SWEEPER)
+}
+
+inline kymo_page_end_discard(chunk)
+{
+    atomic { /* the hole */
+        for (cell : CELLS .. 2 * CELLS - 1) { CELL(chunk, cell) = 0 }
+        cell = 0
+    }
+    /* kymo_page_end_read() */
+    atomic { before = words[chunk.page]; check(legal_move, before == DISCARDING) }
+    store(chunk, RECORDING, 0);
+    swap(PAGE_END_READ, chunk, me, NOBODY);
+    check(legal_move, moved)
 }
 
 /* src/sdk/writer.c */
@@ -315,7 +317,7 @@ inline list_chunks()
             pages_in_use = (before -> page + 1 : pages_in_use);
             for (i : 2 * page .. 2 * page + CHUNKS(before) - 1) {
                 if
-                :: STATE(before, i % 2) != FREE ->
+                :: STATE(before, i % 2) != FREE && STATE(before, i % 2) != BEING_READ ->
                     PIECE.place.page = page; PIECE.place.index = i % 2;
                     PIECE.place.layout = CHUNKS(before)
                 :: else
@@ -439,15 +441,30 @@ active proctype recorder()
         :: take_pieces()
         :: atomic { for (i : 0 .. 2 * PAGES - 1) { forget(PIECE) } i = 0 } /* too little to copy */
         fi
-    :: /* kymo_producer_sweep() */
+    :: !swept.layout -> /* kymo_producer_sweep() */
         select (page : 0 .. PAGES - 1);
         atomic { idle.page = page; idle.layout = WHOLE; page = 0 }
-        kymo_page_discard(idle);
-        atomic { clear(idle); moved = false }
+        kymo_page_begin_discard(idle);
+        atomic {
+            swept.page = (moved -> idle.page : 0); swept.layout = (moved -> WHOLE : 0);
+            clear(idle); moved = false
+        }
     :: atomic {
             list_chunks();
             take_pieces();
             check(none_lost, delivered[0] == finished[0] && delivered[1] == finished[1])
         }
+    od
+}
+
+active proctype sweeper()
+{
+    byte me = SWEEPER, before, after, cell;
+    bool moved;
+end:
+    do
+    :: swept.layout ->
+        kymo_page_end_discard(swept);
+        atomic { clear(swept); moved = false }
     od
 }

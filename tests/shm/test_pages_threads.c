@@ -91,7 +91,7 @@ TEST(illegal_moves_fail_and_change_nothing)
     assert_int_equal(kymo_chunk_end_read(&pages, &chunk), KYMO_MOVE_ILLEGAL);
     assert_int_equal(kymo_page_begin_read(&pages, 0, &seen), KYMO_MOVE_ILLEGAL);
     assert_int_equal(kymo_page_end_read(&pages, 0), KYMO_MOVE_ILLEGAL);
-    assert_int_equal(kymo_page_discard(&pages, 0), KYMO_MOVE_ILLEGAL);
+    assert_int_equal(kymo_page_begin_discard(&pages, 0), KYMO_MOVE_ILLEGAL);
     assert_int_equal(kymo_page_word(&pages, 0), word);
 
     memset(pages.start, 0x75, 4); /* a layout that does not exist */
@@ -119,7 +119,8 @@ TEST(a_discarded_page_goes_back_to_the_kernel)
     assert_int_equal(fstat(fd, &status), 0);
     assert_true(status.st_blocks * 512 >= PAGE);
     blkcnt_t before = status.st_blocks;
-    assert_int_equal(kymo_page_discard(&pages, 0), KYMO_MOVE_PAGE_DONE);
+    assert_int_equal(kymo_page_begin_discard(&pages, 0), KYMO_MOVE_PAGE_DONE);
+    assert_int_equal(kymo_page_end_discard(&pages, 0), KYMO_MOVE_PAGE_DONE);
     assert_int_equal(fstat(fd, &status), 0);
     assert_int_equal((before - status.st_blocks) * 512, PAGE - KYMO_MIN(getpagesize(), PAGE));
     begin_write(KYMO_LAYOUT_1);

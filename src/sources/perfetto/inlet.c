@@ -1,6 +1,7 @@
 #include "sources/perfetto/inlet.h"
 
 #include <linux/magic.h>
+#include <sys/mman.h>
 #include <sys/vfs.h>
 
 #include "base/array.h"
@@ -132,9 +133,10 @@ static const struct kymo_chunk_view *settle(struct kymo_inlet *inlet, struct kym
 static bool move_chunk(struct kymo_inlet *inlet, const Kymo__Pb__Commit__Move *move,
                        struct kymo_route *route)
 {
-    uint32_t word = move->page < inlet->pages.count
-                        ? kymo_foreign_page_word(&inlet->memory, &inlet->pages, move->page)
-                        : 0;
+    if (move->page >= inlet->pages.count ||
+        !kymo_foreign_page_is_used(&inlet->memory, &inlet->pages, move->page))
+        return false;
+    uint32_t word = kymo_page_word(&inlet->pages, move->page);
     if (move->chunk >= kymo_word_chunks(word))
         return false;
     struct kymo_chunk chunk = kymo_page_chunk(&inlet->pages, move->page, word, move->chunk);
@@ -180,19 +182,6 @@ void kymo_inlet_commit(struct kymo_inlet *inlet, const Kymo__Pb__Commit *commit)
         patch_chunk(inlet, commit->patched[i]);
 }
 
-/* Each look at a page that the producer never touched takes a system call. */
-static uint32_t count_touched_pages(struct kymo_inlet *inlet)
-{
-    off_t page_size = inlet->pages.page_size;
-    while (inlet->pages_touched < inlet->pages.count) {
-        off_t data = lseek(inlet->memory.fd, inlet->pages_touched * page_size, SEEK_DATA);
-        if (data < 0)
-            break;
-        inlet->pages_touched = (uint32_t)(data / page_size) + 1;
-    }
-    return inlet->pages_touched;
-}
-
 struct found {
     struct kymo_chunk_view view;
     struct kymo_assembler *assembler;
@@ -205,31 +194,57 @@ static int compare_views(const void *a, const void *b)
     return KYMO_COMPARE(first->ahead, second->ahead);
 }
 
+struct findings {
+    KYMO_ARRAY(struct found) chunks;
+};
+
+static void list_page(struct kymo_inlet *inlet, uint32_t page, struct findings *found)
+{
+    uint32_t word = kymo_page_word(&inlet->pages, page);
+    for (uint32_t index = 0; index < kymo_word_chunks(word); index++) {
+        enum kymo_chunk_state state = kymo_word_state(word, index);
+        if (state != KYMO_CHUNK_BEING_WRITTEN && state != KYMO_CHUNK_COMPLETE)
+            continue;
+        struct kymo_chunk chunk = kymo_page_chunk(&inlet->pages, page, word, index);
+        struct found item = { .view = view_of(inlet, &chunk, state == KYMO_CHUNK_COMPLETE) };
+        item.assembler = kymo_map_get(&inlet->assemblers, item.view.writer);
+        if (!item.assembler)
+            continue;
+        item.ahead = item.view.id - item.assembler->next_chunk;
+        if (!KYMO_ARRAY_PUSH(&found->chunks, item))
+            break; /* what is missed stays where it is, or shows as a gap */
+    }
+}
+
+/*
+ * Looking at an unused page takes a system call, so this skips those that are not resident. Some
+ * are only in swap, but the SDK uses pages from the lowest up, so each of those follows a used one.
+ */
+static void list_chunks(struct kymo_inlet *inlet, struct findings *found)
+{
+    unsigned char resident[KYMO_INLET_BYTES_MAX / KYMO_FOREIGN_UNIT];
+    bool knows = mincore(inlet->pages.start, kymo_inlet_bytes(inlet), resident) == 0;
+    size_t system_page = (size_t)getpagesize();
+    bool is_used = true;
+    for (size_t page = 0; page < inlet->pages.count; page++) {
+        is_used =
+            (is_used || !knows || resident[page * inlet->pages.page_size / system_page] & 1) &&
+            kymo_foreign_page_is_used(&inlet->memory, &inlet->pages, (uint32_t)page);
+        if (is_used)
+            list_page(inlet, (uint32_t)page, found);
+    }
+}
+
 void kymo_inlet_scrape(struct kymo_inlet *inlet, bool producer_is_gone)
 {
-    KYMO_ARRAY(struct found) found = { 0 };
-    uint32_t pages = inlet->assemblers.count ? count_touched_pages(inlet) : 0;
-    for (uint32_t page = 0; page < pages; page++) {
-        uint32_t word = kymo_foreign_page_word(&inlet->memory, &inlet->pages, page);
-        for (uint32_t index = 0; index < kymo_word_chunks(word); index++) {
-            enum kymo_chunk_state state = kymo_word_state(word, index);
-            if (state != KYMO_CHUNK_BEING_WRITTEN && state != KYMO_CHUNK_COMPLETE)
-                continue;
-            struct kymo_chunk chunk = kymo_page_chunk(&inlet->pages, page, word, index);
-            struct found item = { .view = view_of(inlet, &chunk, state == KYMO_CHUNK_COMPLETE) };
-            item.assembler = kymo_map_get(&inlet->assemblers, item.view.writer);
-            if (!item.assembler)
-                continue;
-            item.ahead = item.view.id - item.assembler->next_chunk;
-            if (!KYMO_ARRAY_PUSH(&found, item))
-                break; /* what is missed stays where it is, or shows as a gap */
-        }
-    }
-    if (found.count)
-        qsort(found.items, found.count, sizeof(*found.items), compare_views);
+    struct findings found = { 0 };
+    if (inlet->assemblers.count && inlet->pages.start)
+        list_chunks(inlet, &found);
+    if (found.chunks.count)
+        qsort(found.chunks.items, found.chunks.count, sizeof(*found.chunks.items), compare_views);
     uint8_t spare[PAGE_BYTES_MAX];
-    KYMO_ARRAY_FOREACH(item, &found)
+    KYMO_ARRAY_FOREACH(item, &found.chunks)
         (producer_is_gone ? kymo_assembler_salvage : kymo_assembler_scrape)(
             item->assembler, settle(inlet, &item->view, spare));
-    free(found.items);
+    free(found.chunks.items);
 }

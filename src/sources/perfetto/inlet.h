@@ -21,7 +21,6 @@
 struct kymo_inlet {
     struct kymo_foreign_memory memory; /* with a descriptor that the inlet owns */
     struct kymo_pages pages;
-    uint32_t pages_touched;
     struct kymo_map routes;        /* by the id of their buffer */
     struct kymo_map assemblers;    /* by writer */
     struct kymo_holdings holdings; /* its owner sets `user_bytes` */
@@ -39,6 +38,12 @@ void kymo_inlet_deinit(struct kymo_inlet *inlet);
 static inline size_t kymo_inlet_bytes(const struct kymo_inlet *inlet)
 {
     return (size_t)inlet->pages.count * inlet->pages.page_size;
+}
+
+/* Whether it led the recorder into a hole, after which nothing that it writes is seen. */
+static inline bool kymo_inlet_is_cut_off(const struct kymo_inlet *inlet)
+{
+    return inlet->pages.start && kymo_foreign_is_cut_off(&inlet->memory);
 }
 
 /* Lets the producer write to a buffer. False when out of memory. */

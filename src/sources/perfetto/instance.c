@@ -239,6 +239,8 @@ void kymo_target_buffer_clear(struct kymo_target_buffer *buffer)
 uint64_t kymo_client_tend(struct kymo_client *client)
 {
     uint64_t rest_ns = KYMO_MIN(REST_MAX_NS, kymo_inlet_bytes(&client->inlet));
+    if (kymo_inlet_is_cut_off(&client->inlet))
+        kymo_ipc_hang_up(client->peer);
     KYMO_MAP_FOREACH(entry, &client->inlet.routes) {
         struct route *route = entry->pointer;
         struct kymo_target_buffer *buffer = route->buffer;
@@ -308,6 +310,9 @@ void kymo_client_close(struct kymo_client *client, const struct kymo_port_record
 {
     for (size_t i = 0; i < recording->buffer_count; i++) {
         struct route *route = kymo_map_get(&client->inlet.routes, recording->buffers[i].id);
+        /* How much is unknown, but the trace must not look whole. */
+        if (route && kymo_inlet_is_cut_off(&client->inlet))
+            kymo_route_lose(&route->route, 1);
         if (route)
             kymo_inlet_close_route(&client->inlet, recording->buffers[i].id);
         free(route);

@@ -10,7 +10,8 @@ enum {
     QUEUED_BYTES_MAX = 8 << 20,
     /* A writer needs a chunk, so there cannot be more. */
     WRITERS_MAX = KYMO_SHM_PAGES * 14,
-    SWEEPS_UNTIL_IDLE = 2,
+    /* Pages are used from the lowest up, and show it. Looking at any other takes a system call. */
+    BLANK_PAGES_MAX = 64,
 };
 
 /* How far a writer has been read. It is never all zero, so that a map can hold it. */
@@ -60,7 +61,7 @@ static size_t list_page(struct kymo_producer *producer, struct kymo_span_drain *
     size_t complete_bytes = 0;
     for (uint32_t index = 0; index < kymo_word_chunks(word); index++) {
         enum kymo_chunk_state state = kymo_word_state(word, index);
-        if (state == KYMO_CHUNK_FREE)
+        if (state == KYMO_CHUNK_FREE || state == KYMO_CHUNK_BEING_READ) /* by a sweeper */
             continue;
         struct kymo_piece piece = { .chunk = kymo_page_chunk(&producer->pages, page, word, index) };
         complete_bytes += state == KYMO_CHUNK_COMPLETE ? piece.chunk.size : 0;
@@ -78,8 +79,13 @@ static size_t list_chunks(struct kymo_producer *producer, struct kymo_span_drain
     uint32_t limit = KYMO_MIN(KYMO_MAX(touched, producer->pages_in_use), KYMO_SHM_PAGES);
     size_t complete_bytes = 0;
     drain->pieces.count = producer->pages_in_use = 0;
-    for (uint32_t page = 0; page < limit; page++) {
-        uint32_t word = kymo_foreign_page_word(&producer->memory, &producer->pages, page);
+    for (uint32_t page = 0, blank = 0; page < limit; page++) {
+        bool is_used = kymo_foreign_page_is_used(&producer->memory, &producer->pages, page);
+        uint32_t word = is_used ? kymo_page_word(&producer->pages, page) : 0;
+        if (!is_used && ++blank > BLANK_PAGES_MAX) {
+            producer->is_damaged = true;
+            break;
+        }
         if (!word)
             continue;
         if (!kymo_word_chunks(word))
@@ -292,21 +298,4 @@ bool kymo_producer_drain(struct kymo_producer *producer, struct kymo_span_drain 
     atomic_fetch_add_explicit(&producer->control->drains, 1, memory_order_release);
     producer->drained_ns = now_ns;
     return block && is_last;
-}
-
-void kymo_producer_sweep(struct kymo_producer *producer, uint64_t now_ns)
-{
-    if (now_ns < producer->swept_ns + KYMO_SECOND)
-        return;
-    producer->swept_ns = now_ns;
-    for (uint32_t page = 0; page < KYMO_SHM_PAGES; page++) {
-        uint8_t *age = &producer->page_age[page];
-        if (*age && ++*age > SWEEPS_UNTIL_IDLE + 1) {
-            kymo_page_discard(&producer->pages, page);
-            kymo_foreign_forget(&producer->memory,
-                                kymo_page_start(&producer->pages, page) + KYMO_FOREIGN_UNIT,
-                                KYMO_SHM_PAGE_SIZE - KYMO_FOREIGN_UNIT);
-            *age = 0;
-        }
-    }
 }

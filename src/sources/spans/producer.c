@@ -66,13 +66,12 @@ static bool is_listening(uint32_t recorder)
 /* Frees what a dead recorder was reading, and finds the pages that are in use. */
 static void take_over(struct kymo_producer *producer)
 {
-    /* Pages are used from the lowest up and keep their first word, so a hole ends them. */
-    for (uint32_t page = 0; page < KYMO_SHM_PAGES; page++) {
-        off_t offset = KYMO_PAGES_OFFSET + (off_t)page * KYMO_SHM_PAGE_SIZE;
-        off_t data = lseek(producer->fd, offset, SEEK_DATA);
-        if (data < 0)
-            break;
-        if (data != offset)
+    /* Pages are used from the lowest up, and each keeps its first system page. */
+    struct stat status;
+    size_t used =
+        fstat(producer->fd, &status) ? 0 : (size_t)status.st_blocks * 512 / KYMO_FOREIGN_UNIT;
+    for (uint32_t page = 0; page < KYMO_MIN(used, KYMO_SHM_PAGES); page++) {
+        if (!kymo_foreign_page_is_used(&producer->memory, &producer->pages, page))
             continue;
         producer->pages_in_use = page + 1;
         producer->page_age[page] = 1;

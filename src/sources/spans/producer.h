@@ -96,5 +96,5 @@ struct kymo_span_drain {
 bool kymo_producer_drain(struct kymo_producer *producer, struct kymo_span_drain *drain,
                          bool everything, bool is_last);
 
-/* Gives back the memory of pages that have been idle for a while. */
+/* In sweep.c: gives back the memory of pages that have been idle for a while. */
 void kymo_producer_sweep(struct kymo_producer *producer, uint64_t now_ns);

@@ -1,3 +1,4 @@
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -138,12 +139,17 @@ static void test_pages_that_the_program_left_alone_stay_unallocated(KYMO_UNUSED 
     struct kymo_chunk chunk;
     for (int i = 0; i < 14; i++)
         assert_true(kymo_moved(kymo_chunk_begin_write(&pages, 1, KYMO_LAYOUT_14, &chunk)));
-    control->pages_touched = KYMO_SHM_PAGES;
+    control->pages_touched = 50;
 
     long before = allocated_bytes(producer);
     assert_int_equal(drain_words(producer, &drain), WORDS);
     assert_int_equal(allocated_bytes(producer), before);
     assert_false(producer->is_damaged);
+
+    control->pages_touched = KYMO_SHM_PAGES;
+    drain_words(producer, &drain);
+    assert_int_equal(allocated_bytes(producer), before);
+    assert_true(producer->is_damaged);
     tear_down(producer, &drain);
 }
 
@@ -151,6 +157,13 @@ static void test_records_in_a_hole_cut_the_program_off(KYMO_UNUSED void **state)
 {
     if (getpagesize() >= KYMO_SHM_PAGE_SIZE / 2)
         skip();
+    /* Neither of these may keep the recorder from its repair. */
+    sigset_t all;
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, NULL);
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+    setrlimit(RLIMIT_DATA, &(struct rlimit){ KYMO_SHM_SIZE, RLIM_INFINITY });
+#endif
     struct kymo_span_drain drain;
     struct kymo_producer *producer = set_up(&drain);
     write_chunk(0);
