@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "image/kernel_namer.h"
 #include "recorder/catalog.h"
+#include "recorder/foreign_memory.h"
 
 int LLVMFuzzerInitialize(int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
@@ -115,6 +116,11 @@ int LLVMFuzzerInitialize(KYMO_UNUSED int *argc, KYMO_UNUSED char ***argv)
     kymo_hash_key = 0x243f6a8885a308d3;
     json_global_set_string_hash(JSON_C_STR_HASH_PERLLIKE);
     kymo_namespaces(); /* before an input can stand in for its files */
+    /* The first such mapping opens a descriptor that stays. */
+    KYMO_AUTO_CLOSE int fd = kymo_pages_create_file("fuzz", KYMO_FOREIGN_UNIT);
+    struct kymo_foreign_memory memory;
+    CHECK(kymo_foreign_map(&memory, fd, KYMO_FOREIGN_UNIT));
+    kymo_foreign_unmap(&memory);
     __sanitizer_install_malloc_and_free_hooks(on_malloc, on_free);
     return 0;
 }
