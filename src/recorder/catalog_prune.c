@@ -14,6 +14,8 @@
 #define CHURN_THREADS 512
 /* A prune is due after this many new tasks. */
 #define BATCH_TASKS ((size_t)1024)
+/* With more exited tasks than this, the map takes all the room that their limit allows. */
+#define ROOMY_TASKS 4096
 /* A horizon this near means that outputs stream, and that no later one will need the past. */
 #define STREAMING_NS (3 * KYMO_SECOND)
 /* With a far horizon little is gained by haste, and there is more to go through. */
@@ -220,10 +222,6 @@ static bool sweep_holders(struct kymo_map_entry *slot, void *context)
 void kymo_catalog_limit_exited(struct kymo_catalog *catalog, size_t bytes)
 {
     catalog->exited_limit = bytes;
-    /* Later, the heap may have plenty of holes and none that is large enough. */
-    pthread_mutex_lock(&catalog->lock);
-    kymo_map_reserve(&catalog->tasks, bytes / TASK_BYTES);
-    pthread_mutex_unlock(&catalog->lock);
 }
 
 /* A prune visits every task, so its cost must be spread over enough new ones. */
@@ -268,6 +266,10 @@ uint64_t kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns)
         kymo_map_remove_if(&catalog->tasks, sweep_holders, &pruning);
         pruning.mains = true;
         kymo_map_remove_if(&catalog->tasks, sweep_holders, &pruning);
+        /* At once, while the heap has a hole that large. A calm machine's map stays quick to visit.
+         */
+        if (exited > ROOMY_TASKS)
+            kymo_map_reserve(&catalog->tasks, catalog->exited_limit / TASK_BYTES);
         pthread_mutex_unlock(&catalog->lock);
     }
     kymo_map_deinit(&pruning.users);
