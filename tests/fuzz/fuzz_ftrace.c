@@ -182,6 +182,9 @@ void kymo_feed_stop(KYMO_UNUSED struct kymo_feed *feed)
 
 void kymo_feed_destroy(struct kymo_feed *feed)
 {
+    for (size_t i = 0; i < feed_count; i++)
+        if (feeds[i] == feed)
+            feeds[i] = feeds[--feed_count];
     if (feed)
         kymo_dispatch_deinit(&feed->dispatch);
     free(feed);
@@ -232,9 +235,7 @@ void fuzz_one(struct kymo_cursor input)
     feed_count = 0;
     fuzz_stage_init(&stage, options.at[WATCH].value ? rules : NULL);
     stage.target.kind = KYMO_TARGET_MACHINE;
-    /* It may refuse a changed format, after it has made its feed. */
-    if (fuzz_refused(kymo_ftrace_sched_create(stage.recorder, &sources[0])))
-        feed_count = 0;
+    fuzz_refused(kymo_ftrace_sched_create(stage.recorder, &sources[0]));
     CHECK_OK(kymo_memory_create(stage.recorder, &sources[1]));
     CHECK_OK(kymo_events_create(stage.recorder, &(struct kymo_events_options){ &request, 1, true },
                                 &sources[2]));
