@@ -15,7 +15,7 @@ from harness import Trace, kymo, need_program, need_root, program, record, run, 
 from perf_support import samples
 from perfetto_mock import (MEMORY, Producer, Thread, Writer, fields, now, pb, plain_instant,
                            sealed_memory)
-from report_support import BEGIN, END, MS, MadeTrace, explain, report
+from report_support import BEGIN, END, INSTANT, MS, START, MadeTrace, explain, report
 from serve_support import Consumer, bytecode
 from test_descriptors import abstract_sockets
 from test_limits import batch, cap, capped_daemon, numbered
@@ -351,6 +351,16 @@ def test_tracks_between_an_event_and_its_thread(count, tid):
     with contextlib.closing(sqlite3.connect("made.db")) as database:
         assert database.execute("select tid from slice left join thread on thread.id = thread_id"
                                 ).fetchall() == [(tid,)]
+
+
+def test_a_time_centuries_ahead():
+    made = MadeTrace()
+    made.thread(7, "app")
+    for name, time_ns in ("now", START), ("latest", 2**62), ("later", 2**62 + 1):
+        made.event(time_ns - START, 7, INSTANT, name)
+    shown = capped("export", "--format=json", made.save()).stdout
+    assert [event["name"] for event in json.loads(shown)["traceEvents"] if event["ph"] == "i"] == [
+        "now", "latest"]
 
 
 def test_a_chain_of_wakers():
