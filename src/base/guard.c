@@ -19,12 +19,23 @@ static int protection(bool is_shared)
     return is_shared ? PROT_READ | PROT_WRITE : PROT_READ;
 }
 
-/* Shared zeros, unlike private ones that can be written, do not count against `ulimit -d`. */
-static bool put_zeros(uint8_t *start, size_t size, bool is_shared)
+/*
+ * Shared zeros, unlike private ones that can be written, do not count against `ulimit -d`. These
+ * are bare system calls because a sanitizer would count mmap() as a write to the pages.
+ */
+static long map_zeros(uint8_t *start, size_t size, bool is_shared)
 {
-    int flags = MAP_FIXED | MAP_ANONYMOUS | MAP_NORESERVE | (is_shared ? MAP_SHARED : MAP_PRIVATE);
-    /* The bare system call: a sanitizer would count mmap() as a write to the pages. */
-    return syscall(SYS_mmap, start, size, protection(is_shared), flags, -1, 0) != -1;
+    int flags = MAP_ANONYMOUS | MAP_NORESERVE | (is_shared ? MAP_SHARED : MAP_PRIVATE);
+    return syscall(SYS_mmap, start, size, protection(is_shared), flags | (start ? MAP_FIXED : 0),
+                   -1, 0);
+}
+
+/* A kernel may refuse this much, so the zeros are made elsewhere first. */
+static bool replace_all(uint8_t *start, size_t size)
+{
+    long zeros = map_zeros(NULL, size, true);
+    return zeros != -1 &&
+           syscall(SYS_mremap, zeros, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, start) != -1;
 }
 
 static bool repair(uintptr_t address)
@@ -36,10 +47,9 @@ static bool repair(uintptr_t address)
             continue;
         size_t kept = (address - (uintptr_t)start) & -page;
         guard->is_zeroed = true;
-        if (!guard->is_shared)
-            return put_zeros(start + kept, size - kept, false);
-        /* A kernel that does not overcommit may refuse the whole. */
-        return put_zeros(start, size, true) || put_zeros(start + kept, page, true);
+        if (guard->is_shared)
+            return replace_all(start, size) || map_zeros(start + kept, page, true) != -1;
+        return map_zeros(start + kept, size - kept, false) != -1;
     }
     return false;
 }

@@ -26,8 +26,7 @@ struct kymo_error *kymo_event_names_index(struct kymo_event_names *names)
         if (!KYMO_ARRAY_PUSH(names, name))
             return kymo_error_no_memory();
     }
-    if (names->count)
-        qsort(names->items, names->count, sizeof(*names->items), compare_names);
+    KYMO_ARRAY_SORT(names, compare_names);
     return NULL;
 }
 

@@ -240,8 +240,7 @@ void kymo_inlet_scrape(struct kymo_inlet *inlet, bool producer_is_gone)
     struct findings found = { 0 };
     if (inlet->assemblers.count && inlet->pages.start)
         list_chunks(inlet, &found);
-    if (found.chunks.count)
-        qsort(found.chunks.items, found.chunks.count, sizeof(*found.chunks.items), compare_views);
+    KYMO_ARRAY_SORT(&found.chunks, compare_views);
     uint8_t spare[PAGE_BYTES_MAX];
     KYMO_ARRAY_FOREACH(item, &found.chunks)
         (producer_is_gone ? kymo_assembler_salvage : kymo_assembler_scrape)(

@@ -299,8 +299,7 @@ void kymo_connector_take(struct kymo_connector *connector, uint64_t until_ns,
     events->lost = connector->events.lost;
     connector->events.lost = 0;
     pthread_mutex_unlock(&connector->lock);
-    if (events->count)
-        qsort(events->items, events->count, sizeof(*events->items), compare_times);
+    KYMO_ARRAY_SORT(events, compare_times);
 }
 
 void kymo_task_events_deinit(struct kymo_task_events *events)

@@ -23,7 +23,7 @@ union progress {
 };
 
 /* A chunk, and what there is to copy from it. */
-struct kymo_piece {
+struct kymo_span_piece {
     struct kymo_chunk chunk;
     uint32_t writer, sequence;
     uint32_t from, to; /* words */
@@ -63,7 +63,8 @@ static size_t list_page(struct kymo_producer *producer, struct kymo_span_drain *
         enum kymo_chunk_state state = kymo_word_state(word, index);
         if (state == KYMO_CHUNK_FREE || state == KYMO_CHUNK_BEING_READ) /* by a sweeper */
             continue;
-        struct kymo_piece piece = { .chunk = kymo_page_chunk(&producer->pages, page, word, index) };
+        struct kymo_span_piece piece = { .chunk =
+                                             kymo_page_chunk(&producer->pages, page, word, index) };
         complete_bytes += state == KYMO_CHUNK_COMPLETE ? piece.chunk.size : 0;
         if (!KYMO_ARRAY_PUSH(&drain->pieces, piece))
             break;
@@ -129,13 +130,13 @@ static void identify(struct kymo_producer *producer, struct kymo_span_drain *dra
 
 static int compare_pieces(const void *left, const void *right)
 {
-    const struct kymo_piece *a = left, *b = right;
+    const struct kymo_span_piece *a = left, *b = right;
     return a->writer != b->writer ? KYMO_COMPARE(a->writer, b->writer)
                                   : KYMO_COMPARE((int32_t)(a->sequence - b->sequence), 0);
 }
 
 /* Settles what is new in a piece, and moves its writer on. False if there is nothing to do. */
-static bool measure(struct kymo_producer *producer, struct kymo_piece *piece)
+static bool measure(struct kymo_producer *producer, struct kymo_span_piece *piece)
 {
     union progress at = { kymo_map_get_number(&producer->writers, piece->writer) };
     /* Its predecessor was taken behind the scan's back, or is still being written. */
@@ -178,8 +179,7 @@ static bool measure(struct kymo_producer *producer, struct kymo_piece *piece)
 static void select_pieces(struct kymo_producer *producer, struct kymo_span_drain *drain)
 {
     identify(producer, drain);
-    if (drain->pieces.count)
-        qsort(drain->pieces.items, drain->pieces.count, sizeof(struct kymo_piece), compare_pieces);
+    KYMO_ARRAY_SORT(&drain->pieces, compare_pieces);
     size_t kept = 0;
     KYMO_ARRAY_FOREACH(piece, &drain->pieces)
         if (measure(producer, piece))
@@ -187,12 +187,12 @@ static void select_pieces(struct kymo_producer *producer, struct kymo_span_drain
     drain->pieces.count = kept;
 }
 
-static uint32_t piece_words(const struct kymo_piece *piece)
+static uint32_t piece_words(const struct kymo_span_piece *piece)
 {
     return piece->to - piece->from + !!piece->opened + !!piece->closed;
 }
 
-static uint64_t *copy_piece(struct kymo_span_block *block, const struct kymo_piece *piece,
+static uint64_t *copy_piece(struct kymo_span_block *block, const struct kymo_span_piece *piece,
                             uint64_t *at)
 {
     if (!block->run_count || block->runs[block->run_count - 1].writer != piece->writer)
@@ -214,7 +214,7 @@ static void put_back(struct kymo_producer *producer, const struct kymo_span_drai
                      size_t first)
 {
     for (size_t i = drain->pieces.count; i-- > first;) {
-        const struct kymo_piece *piece = &drain->pieces.items[i];
+        const struct kymo_span_piece *piece = &drain->pieces.items[i];
         if (!piece->before.number)
             kymo_map_remove(&producer->writers, piece->writer);
         else if (!kymo_map_put_number(&producer->writers, piece->writer, piece->before.number))
@@ -228,7 +228,7 @@ static struct kymo_span_block *make_block(struct kymo_producer *producer,
 {
     size_t end = *next, words = 0, runs = 0;
     for (; end < drain->pieces.count; end++) {
-        const struct kymo_piece *piece = &drain->pieces.items[end];
+        const struct kymo_span_piece *piece = &drain->pieces.items[end];
         if (words + piece_words(piece) > BLOCK_WORDS)
             break;
         words += piece_words(piece);
@@ -248,7 +248,7 @@ static struct kymo_span_block *make_block(struct kymo_producer *producer,
     memcpy(block->lines, timeline->lines + line, block->line_count * sizeof(*block->lines));
 
     for (uint64_t *at = block->words; *next < end; ++*next) {
-        const struct kymo_piece *piece = &drain->pieces.items[*next];
+        const struct kymo_span_piece *piece = &drain->pieces.items[*next];
         at = copy_piece(block, piece, at);
         if (piece->is_complete)
             free_chunk(producer, &piece->chunk);

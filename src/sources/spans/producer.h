@@ -77,14 +77,14 @@ void kymo_producer_destroy(struct kymo_producer *producer);
 
 /* In drain.c, for the drain thread: */
 
-struct kymo_piece;
+struct kymo_span_piece;
 
 /* What draining keeps between producers. */
 struct kymo_span_drain {
     enum kymo_tick_source tick_source;
     struct kymo_timeline timeline;
     uint64_t start_ns;
-    KYMO_ARRAY(struct kymo_piece) pieces;
+    KYMO_ARRAY(struct kymo_span_piece) pieces;
     struct kymo_span_block *blocks, **last_block; /* what it has made, in order */
     size_t complete_bytes;                        /* the most that one producer had waiting */
 };

@@ -11,13 +11,15 @@ enum {
     SWEEPS_UNTIL_IDLE = 2,
     /* With this many at work, or stuck, other producers wait for a later sweep. */
     SWEEPERS_MAX = 64,
+    /* A program that wakes meanwhile cannot use these, and must still have room. */
+    TAKEN_MAX = KYMO_SHM_BACKLOG_PAGES / 4,
 };
 
 struct sweeper {
     struct kymo_guard *guard; /* a reference, which keeps `pages` mapped */
     struct kymo_pages pages;
     size_t count;
-    uint16_t taken[KYMO_SHM_PAGES];
+    uint16_t taken[TAKEN_MAX];
 };
 
 static atomic_int sweepers;
@@ -61,7 +63,7 @@ static void take_idle_pages(struct kymo_producer *producer)
     sweeper->guard = kymo_guard_ref(producer->memory.guard);
     sweeper->pages = producer->pages;
     sweeper->count = 0;
-    for (uint32_t page = 0; page < KYMO_SHM_PAGES; page++) {
+    for (uint32_t page = 0; page < KYMO_SHM_PAGES && sweeper->count < TAKEN_MAX; page++) {
         if (producer->page_age[page] <= SWEEPS_UNTIL_IDLE + 1)
             continue;
         producer->page_age[page] = 0;
@@ -72,7 +74,10 @@ static void take_idle_pages(struct kymo_producer *producer)
                             kymo_page_start(&producer->pages, page) + KYMO_FOREIGN_UNIT,
                             KYMO_SHM_PAGE_SIZE - KYMO_FOREIGN_UNIT);
     }
-    start(sweeper);
+    if (sweeper->count)
+        start(sweeper);
+    else
+        destroy(sweeper);
 }
 
 void kymo_producer_sweep(struct kymo_producer *producer, uint64_t now_ns)

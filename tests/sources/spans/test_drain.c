@@ -1,8 +1,10 @@
+#include <fcntl.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
+#include "base/file.h"
 #include "sources/spans/producer.h"
 #include "unit.h"
 
@@ -153,26 +155,56 @@ static void test_pages_that_the_program_left_alone_stay_unallocated(KYMO_UNUSED 
     tear_down(producer, &drain);
 }
 
-static void test_records_in_a_hole_cut_the_program_off(KYMO_UNUSED void **state)
+static void test_records_in_a_hole_cut_the_program_off(void **state)
 {
     if (getpagesize() >= KYMO_SHM_PAGE_SIZE / 2)
         skip();
-    /* Neither of these may keep the recorder from its repair. */
+    /* Neither this nor a limit on memory may keep the recorder from its repair. */
     sigset_t all;
     sigfillset(&all);
     sigprocmask(SIG_BLOCK, &all, NULL);
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-    setrlimit(RLIMIT_DATA, &(struct rlimit){ KYMO_SHM_SIZE, RLIM_INFINITY });
-#endif
     struct kymo_span_drain drain;
     struct kymo_producer *producer = set_up(&drain);
     write_chunk(0);
     assert_int_equal(madvise(pages.start + getpagesize(), getpagesize(), MADV_REMOVE), 0);
 
     long before = allocated_bytes(producer);
+    int resource = *(int *)*state;
+    struct rlimit limit;
+    getrlimit(resource, &limit);
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+    /* Room for what is in use, but not for another mapping. */
+    KYMO_AUTO_BUFFER struct kymo_buffer text = { 0 };
+    assert_ok(kymo_file_read(AT_FDCWD, "/proc/self/status", KYMO_MIB, &text));
+    const char *line = strstr(kymo_buffer_text(&text), resource == RLIMIT_AS ? "VmSize" : "VmData");
+    rlim_t bytes = strtoul(strchr(line, ':') + 1, NULL, 10) * KYMO_KIB + KYMO_SHM_SIZE / 2;
+    setrlimit(resource, &(struct rlimit){ bytes, limit.rlim_max });
+#endif
     drain_words(producer, &drain);
+    setrlimit(resource, &limit);
     assert_int_equal(allocated_bytes(producer), before);
     assert_true(producer->is_damaged);
+    tear_down(producer, &drain);
+}
+
+static void test_a_sweep_leaves_the_program_room(KYMO_UNUSED void **state)
+{
+    struct kymo_span_drain drain;
+    struct kymo_producer *producer = set_up(&drain);
+    memset(pages.start, 0, (size_t)KYMO_SHM_BACKLOG_PAGES * KYMO_SHM_PAGE_SIZE);
+    memset(producer->page_age, 1, KYMO_SHM_BACKLOG_PAGES);
+    uint64_t now_ns = 0;
+    while (producer->page_age[0])
+        kymo_producer_sweep(producer, now_ns += KYMO_SECOND);
+    assert_null(
+        memchr(producer->page_age + KYMO_SHM_BACKLOG_PAGES / 4, 0, KYMO_SHM_BACKLOG_PAGES / 4 * 3));
+    for (int i = 0; i < 3; i++)
+        kymo_producer_sweep(producer, now_ns += KYMO_SECOND);
+    assert_int_equal(producer->page_age[KYMO_SHM_BACKLOG_PAGES - 1], 0);
+    while (producer->memory.guard->references > 1)
+        usleep(1000);
+    for (uint32_t page = 0; page < KYMO_SHM_BACKLOG_PAGES; page++)
+        assert_int_equal(kymo_page_word(&pages, page), 0);
     tear_down(producer, &drain);
 }
 
@@ -182,7 +214,10 @@ int main(void)
         cmocka_unit_test(test_chunks_wait_while_the_recorder_has_no_memory),
         cmocka_unit_test(test_old_records_are_not_taken_for_a_header),
         cmocka_unit_test(test_pages_that_the_program_left_alone_stay_unallocated),
-        cmocka_unit_test(test_records_in_a_hole_cut_the_program_off),
+        cmocka_unit_test(test_a_sweep_leaves_the_program_room),
+        cmocka_unit_test_prestate(test_records_in_a_hole_cut_the_program_off,
+                                  &(int){ RLIMIT_DATA }),
+        cmocka_unit_test_prestate(test_records_in_a_hole_cut_the_program_off, &(int){ RLIMIT_AS }),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
