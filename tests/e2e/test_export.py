@@ -295,6 +295,19 @@ def test_a_cut_recording_stands_alone(shop):
     assert after["functions"] == before["functions"]
 
 
+def test_events_at_time_zero_are_kept(monkeypatch):
+    monkeypatch.setattr("report_support.START", 0)
+    made = MadeTrace()
+    made.thread(100, "main")
+    made.span(100, "first", 0, 50)
+    made.count(0, made.track("level", counter=True), 5)
+    made.save("whole.pftrace")
+    kymo("export", "-o", "cut.pftrace", "whole.pftrace")
+    trace = Trace("cut.pftrace")
+    assert trace.rows("select name, ts, dur from slice") == [("first", 0, 50)]
+    assert trace.rows("select ts, value from counter") == [(0, 5)]
+
+
 @pytest.mark.plain
 def test_a_trace_of_perfettos_daemons_is_cut(monkeypatch):
     need_root()

@@ -256,7 +256,7 @@ static bool cut_payload(struct cutter *cutter, struct kymo_cut_packet *packet)
 {
     struct kymo_cut *cut = &cutter->cut;
     struct kymo_cursor bytes = packet->payload.bytes;
-    bool wanted = !packet->time_ns || kymo_cut_has_time(cut, packet->time_ns);
+    bool wanted = !packet->has_time || kymo_cut_has_time(cut, packet->time_ns);
     switch (packet->payload.number) {
     case PB_PACKET_TRACK_EVENT:
         return cut_event(cutter, packet);
@@ -306,10 +306,10 @@ static void pass_watermark(struct cutter *cutter, uint64_t time_ns)
     kymo_packet_end(&cut->writer, packet);
 }
 
-static void cut_packet(struct cutter *cutter, struct kymo_cursor bytes, uint64_t time_ns)
+static void cut_packet(struct cutter *cutter, struct kymo_cursor bytes, const uint64_t *time_ns)
 {
     struct kymo_buffer *out = &cutter->cut.writer.packets;
-    struct kymo_cut_packet packet = { .time_ns = time_ns };
+    struct kymo_cut_packet packet = { .has_time = time_ns, .time_ns = time_ns ? *time_ns : 0 };
     size_t before_packet = out->size, message = kymo_proto_begin(out, PB_TRACE_PACKET);
     if (!kymo_cut_open_packet(&cutter->cut, bytes, &packet))
         return;
@@ -322,7 +322,7 @@ static void cut_packet(struct cutter *cutter, struct kymo_cursor bytes, uint64_t
     if (packet.payload.number && cut_payload(cutter, &packet)) {
         kymo_proto_end(out, payload);
         if (time_ns)
-            kymo_cut_write_time(out, &packet, packet.time_ns != time_ns);
+            kymo_cut_write_time(out, &packet, packet.time_ns != *time_ns);
     } else if (packet.changes_state) {
         out->size = before_payload;
     } else {
@@ -339,7 +339,8 @@ static void relay_progress(void *context, double share)
         hooks->progress(hooks->context, share);
 }
 
-static struct kymo_error *on_packet(void *context, struct kymo_cursor bytes, uint64_t time_ns)
+static struct kymo_error *on_packet(void *context, struct kymo_cursor bytes,
+                                    const uint64_t *time_ns)
 {
     struct cutter *cutter = context;
     cut_packet(cutter, bytes, time_ns);

@@ -37,6 +37,7 @@ struct kymo_cut_sequence {
 
 /* The parts of a TracePacket that decide its fate. */
 struct kymo_cut_packet {
+    bool has_time;
     struct kymo_cut_sequence *sequence;
     struct kymo_wire_field payload;
     uint64_t time_ns;

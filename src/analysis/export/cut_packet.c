@@ -83,7 +83,7 @@ bool kymo_cut_open_packet(struct kymo_cut *cut, struct kymo_cursor bytes,
         cut_interned(cut, sequence, interned);
     if (packet->payload.number == PB_PACKET_CLOCK_SNAPSHOT)
         note_clocks(sequence, packet->payload.bytes);
-    if (packet->time_ns && is_incremental(packet))
+    if (packet->has_time && is_incremental(packet))
         sequence->unwritten_ticks += packet->ticks;
     return true;
 }

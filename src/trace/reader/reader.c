@@ -242,7 +242,7 @@ static inline void decode_packet(struct reader *reader, const uint8_t *at, const
     if (KYMO_UNLIKELY(decoder->hooks.packet))
         decoder->failure =
             decoder->hooks.packet(decoder->hooks.context, (struct kymo_cursor){ at, end, false },
-                                  has_time ? packet.time : 0);
+                                  has_time ? &(uint64_t){ packet.time } : NULL);
     if (KYMO_UNLIKELY(decoder->failure || (!decoder->handler && kind != PB_PACKET_CLOCK_SNAPSHOT)))
         return;
     decoder->latest_ns = KYMO_MAX(decoder->latest_ns, packet.time);

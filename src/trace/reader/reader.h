@@ -62,9 +62,9 @@ struct kymo_read_hooks {
                        struct kymo_buffer *name);
     /* Called often, with the share of the work that is done, and with 1 at the end. */
     void (*progress)(void *context, double share);
-    /* Sees each usable packet as it is in the file, in file order, with its time or else 0. An
-     * error ends the reading. */
-    struct kymo_error *(*packet)(void *context, struct kymo_cursor bytes, uint64_t time_ns);
+    /* Sees each usable packet as it is in the file, in file order, with its time if it has one.
+     * An error ends the reading. */
+    struct kymo_error *(*packet)(void *context, struct kymo_cursor bytes, const uint64_t *time_ns);
     void *context;
 };
 
