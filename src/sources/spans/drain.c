@@ -264,8 +264,6 @@ bool kymo_producer_drain(struct kymo_producer *producer, struct kymo_span_drain 
 {
     uint64_t now_ns = kymo_clock_now();
     size_t complete_bytes = list_chunks(producer, drain);
-    if (kymo_foreign_is_cut_off(&producer->memory))
-        producer->is_damaged = true;
     drain->complete_bytes = KYMO_MAX(drain->complete_bytes, complete_bytes);
     if (!is_last && ((!everything && complete_bytes < WORTH_COPYING_BYTES) ||
                      producer->queued_bytes > QUEUED_BYTES_MAX))
@@ -289,6 +287,8 @@ bool kymo_producer_drain(struct kymo_producer *producer, struct kymo_span_drain 
         if (!block)
             return false;
     }
+    if (kymo_foreign_is_cut_off(&producer->memory))
+        producer->is_damaged = true;
     if (block) {
         block->block.lost = lost - producer->lost;
         block->is_last = is_last;
