@@ -13,8 +13,8 @@ static void start_libelf(void)
     elf_version(EV_CURRENT);
 }
 
-/* A header with no count of sections, which libelf allocates for, leaves it to a wider field. */
-static bool has_too_many_parts(int fd)
+/* Whether the header leaves the count of sections, which libelf allocates for, to a wider field. */
+static bool has_extended_count(int fd)
 {
     union {
         Elf32_Ehdr narrow;
@@ -23,16 +23,15 @@ static bool has_too_many_parts(int fd)
     if (pread(fd, &header, sizeof(header), 0) < 0)
         return true;
     if (header.wide.e_ident[EI_CLASS] == ELFCLASS32)
-        return (header.narrow.e_shoff && !header.narrow.e_shnum) ||
-               header.narrow.e_phnum > MAX_SEGMENTS;
-    return (header.wide.e_shoff && !header.wide.e_shnum) || header.wide.e_phnum > MAX_SEGMENTS;
+        return header.narrow.e_shoff && !header.narrow.e_shnum;
+    return header.wide.e_shoff && !header.wide.e_shnum;
 }
 
 Elf *kymo_elf_open(int fd)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_libelf);
-    if (fd < 0 || has_too_many_parts(fd))
+    if (fd < 0 || has_extended_count(fd))
         return NULL;
 
     /* libelf's codes are private, so only errno tells want of memory from a bad file. */
@@ -41,8 +40,9 @@ Elf *kymo_elf_open(int fd)
     if (!elf)
         kymo_shortage_note(errno);
     size_t names;
+    GElf_Ehdr file;
     GElf_Shdr header;
-    if (elf_kind(elf) != ELF_K_ELF ||
+    if (!gelf_getehdr(elf, &file) || file.e_phnum > MAX_SEGMENTS ||
         (elf_getshdrstrndx(elf, &names) == 0 && gelf_getshdr(elf_getscn(elf, names), &header) &&
          (header.sh_size > KYMO_ELF_MAX_TABLE || (header.sh_flags & SHF_COMPRESSED))))
         return NULL;

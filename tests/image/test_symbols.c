@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 #include <elf.h>
 
+#include "image/elf_file.h"
 #include "image/kernel_namer.h"
 #include "image/symbols.h"
 #include "tracee.h"
@@ -359,6 +360,20 @@ TEST(a_file_past_a_limit_lacks_only_what_that_held)
     }
 }
 
+TEST(segments_are_counted_in_the_files_byte_order)
+{
+    for (uint16_t count = 9; count; count = count == 9 ? 0xff00 : 0) {
+        Elf64_Ehdr header = { .e_ident = { ELFMAG0, ELFMAG1, ELFMAG2, ELFMAG3, ELFCLASS64,
+                                           ELFDATA2MSB, EV_CURRENT },
+                              .e_phnum = htobe16(count) };
+        unlink("p");
+        write_file("p", 0, &header, sizeof(header));
+        KYMO_AUTO_CLOSE int fd = open("p", O_RDONLY);
+        KYMO_AUTO_ELF Elf *elf = kymo_elf_open(fd);
+        assert_int_equal(elf != NULL, count == 9);
+    }
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -376,6 +391,7 @@ int main(int argc, char **argv)
         CACHE_TEST(names_are_demangled),
         CACHE_TEST(a_name_that_doubles_at_each_level_is_cut_short),
         CACHE_TEST(a_malformed_file_does_no_harm),
+        CACHE_TEST(segments_are_counted_in_the_files_byte_order),
         CACHE_TEST(a_file_past_a_limit_lacks_only_what_that_held),
     };
     first_environment = argv + argc + 1;
