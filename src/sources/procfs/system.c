@@ -103,7 +103,9 @@ static void poll_due(struct system *system, enum kymo_flush flush)
         system->keyframe_ns = now_ns + KEYFRAME_NS;
 
     if (due) {
-        system->due_ns = now_ns + next_period(system, now_ns);
+        /* A poll that came early does not bring the next one forward. */
+        uint64_t from_ns = ending ? now_ns : KYMO_MAX(now_ns, system->due_ns);
+        system->due_ns = from_ns + next_period(system, now_ns);
         if (system->scans)
             kymo_scan(system->source.recorder, false, NULL, NULL);
         kymo_process_stats_poll(&system->processes, samples);
