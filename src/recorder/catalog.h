@@ -107,6 +107,9 @@ void kymo_catalog_each_in_target(struct kymo_catalog *catalog,
  */
 uint64_t kymo_catalog_prune(struct kymo_catalog *catalog, uint64_t horizon_ns);
 
+/* What one user's exited tasks may take, in bytes. */
+size_t kymo_catalog_user_share(void);
+
 /* Bounds all users' shares together, though never below the size of one. */
 void kymo_catalog_limit_exited(struct kymo_catalog *catalog, size_t bytes);
 
@@ -127,7 +130,7 @@ const char *kymo_thread_name(const struct kymo_thread *thread);
 
 /*
  * On the loop thread: what to add to the `bytes` of a block that refers to the thread, since the
- * entry cannot be pruned meanwhile. Only the first block of each source pays.
+ * entry and its process cannot be pruned meanwhile. Only the first block of each source pays.
  */
 size_t kymo_thread_charge(struct kymo_thread *thread, unsigned source);
 

@@ -292,13 +292,19 @@ size_t kymo_task_bytes(const struct task *task)
     return bytes;
 }
 
-size_t kymo_thread_charge(struct kymo_thread *thread, unsigned source)
+static size_t charge(struct task *task, unsigned source)
 {
-    struct task *task = task_of(thread);
     if (task->charged >> source & 1)
         return 0;
     task->charged |= (uint16_t)(1U << source);
     return kymo_task_bytes(task);
+}
+
+size_t kymo_thread_charge(struct kymo_thread *thread, unsigned source)
+{
+    struct task *task = task_of(thread);
+    size_t bytes = charge(task, source);
+    return bytes + charge(task->group->main, source);
 }
 
 const char *kymo_thread_name(const struct kymo_thread *thread)

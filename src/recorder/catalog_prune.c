@@ -24,15 +24,14 @@
 #define ASK_EVERY_PRUNES 32
 #define YOUNG_NS (2 * KYMO_SECOND)
 
-/* Exits are sorted into bands of age, each a sixteenth of an octave wide, up from a microsecond. */
-#define BAND_BITS 4
-#define AGE_SHIFT 10
-#define BANDS ((64 - AGE_SHIFT - BAND_BITS + 1) << BAND_BITS)
-
 struct share {
     size_t bytes;
-    uint32_t band_bytes[BANDS];
     uint64_t horizon_ns;
+};
+
+struct exit {
+    uint64_t end_ns;
+    uint32_t bytes, share;
 };
 
 struct pruning {
@@ -60,17 +59,11 @@ static void notice_exit(const struct pruning *pruning, struct task *task)
         kymo_task_set_end(task, KYMO_MAX(pruning->now_ns, task->start_ns));
 }
 
-static unsigned band_of(uint64_t age_ns)
+/* Whether a task counts against its user's share. */
+static bool is_charged(const struct pruning *pruning, struct task *task)
 {
-    uint64_t age = age_ns >> AGE_SHIFT;
-    unsigned octave = (unsigned)(63 - BAND_BITS - __builtin_clzll(age | 1U << BAND_BITS));
-    return (octave << BAND_BITS) + (unsigned)(age >> octave);
-}
-
-static uint64_t least_age_ns(unsigned band)
-{
-    unsigned octave = KYMO_MAX(band >> BAND_BITS, 1U) - 1;
-    return (uint64_t)(band - (octave << BAND_BITS)) << octave << AGE_SHIFT;
+    return task->end_ns != STILL_ALIVE && task->end_ns >= pruning->horizon_ns &&
+           !is_referenced(&task->references);
 }
 
 static void charge(struct pruning *pruning, const struct task *task)
@@ -83,10 +76,7 @@ static void charge(struct pruning *pruning, const struct task *task)
         index = pruning->shares.count;
         kymo_map_put_number(&pruning->users, group->user, index);
     }
-    struct share *share = &pruning->shares.items[index - 1];
-    size_t bytes = kymo_task_bytes(task);
-    share->bytes += bytes;
-    share->band_bytes[band_of(kymo_clock_before(pruning->now_ns, task->end_ns))] += (uint32_t)bytes;
+    pruning->shares.items[index - 1].bytes += kymo_task_bytes(task);
 }
 
 /* The most that a user may keep of `all` bytes. What the modest ones leave goes to the others. */
@@ -104,23 +94,57 @@ static size_t fair_share(const struct pruning *pruning, size_t all)
     }
 }
 
-/* Moves up the horizon of each user who is over the share. */
-static void enforce_shares(struct pruning *pruning)
+size_t kymo_catalog_user_share(void)
 {
     static size_t cpus;
     if (!cpus)
         cpus = kymo_cpus_count_present();
-    size_t one = KYMO_MAX(USER_SHARE, cpus * USER_SHARE_PER_CPU);
-    size_t all = KYMO_MAX(one, pruning->catalog->exited_limit ?: ALL_SHARES * one);
-    size_t limit = KYMO_MIN(one, fair_share(pruning, all));
-    KYMO_ARRAY_FOREACH(share, &pruning->shares) {
+    return KYMO_MAX(USER_SHARE, cpus * USER_SHARE_PER_CPU);
+}
+
+static int compare_exits(const void *a, const void *b)
+{
+    return KYMO_COMPARE(((const struct exit *)a)->end_ns, ((const struct exit *)b)->end_ns);
+}
+
+/* Moves up the horizon of each user who has more than `limit`, past that user's oldest exits. */
+static void cut_shares(struct pruning *pruning, size_t limit)
+{
+    KYMO_ARRAY(struct exit) exits = { 0 };
+    KYMO_MAP_FOREACH(slot, &pruning->catalog->tasks) {
+        for (struct task *task = slot->pointer; task; task = task->older) {
+            size_t index = kymo_map_get_number(&pruning->users, task->group->user);
+            if (!index || pruning->shares.items[index - 1].bytes <= limit ||
+                !is_charged(pruning, task))
+                continue;
+            /* Out of memory, it cuts more deeply, which is just what is needed. */
+            struct exit exit = { task->end_ns, (uint32_t)kymo_task_bytes(task),
+                                 (uint32_t)index - 1 };
+            if (!KYMO_ARRAY_PUSH(&exits, exit))
+                pruning->shares.items[index - 1].horizon_ns = pruning->now_ns;
+        }
+    }
+    KYMO_ARRAY_SORT(&exits, compare_exits);
+    KYMO_ARRAY_FOREACH(exit, &exits) {
+        struct share *share = &pruning->shares.items[exit->share];
         if (share->bytes <= limit)
             continue;
-        unsigned band = 0;
-        for (size_t kept = 0; band < BANDS - 1 && (kept += share->band_bytes[band]) <= limit;)
-            band++;
-        share->horizon_ns = kymo_clock_before(pruning->now_ns, least_age_ns(band)) + 1;
+        share->bytes -= KYMO_MIN(share->bytes, exit->bytes);
+        share->horizon_ns = KYMO_MAX(share->horizon_ns, exit->end_ns + 1);
     }
+    free(exits.items);
+}
+
+static void enforce_shares(struct pruning *pruning)
+{
+    size_t one = kymo_catalog_user_share();
+    size_t all = KYMO_MAX(one, pruning->catalog->exited_limit ?: ALL_SHARES * one);
+    size_t limit = KYMO_MIN(one, fair_share(pruning, all));
+    bool is_over = false;
+    KYMO_ARRAY_FOREACH(share, &pruning->shares)
+        is_over |= share->bytes > limit;
+    if (is_over)
+        cut_shares(pruning, limit);
 }
 
 static uint64_t horizon_of(const struct pruning *pruning, const struct group *group)
@@ -154,8 +178,7 @@ static void survey(struct pruning *pruning, struct task *task)
     struct group *group = task->group;
     if (task->end_ns == STILL_ALIVE)
         notice_exit(pruning, task);
-    if (task->end_ns != STILL_ALIVE && task->end_ns >= pruning->horizon_ns &&
-        !is_referenced(&task->references)) {
+    if (is_charged(pruning, task)) {
         charge(pruning, task);
         pruning->exited_threads += !task_is_main(task);
     }

@@ -5,9 +5,8 @@
 #include <sys/wait.h>
 
 #include "base/clock.h"
-#include "base/cpus.h"
 #include "base/cursor.h"
-#include "recorder/catalog.h"
+#include "recorder/catalog_entries.h"
 
 /* No kernel gives out these ids, so to /proc they are all gone. */
 enum {
@@ -311,11 +310,6 @@ static size_t heap_bytes(void)
     return info.uordblks + info.hblkhd;
 }
 
-static size_t user_share(void)
-{
-    return KYMO_MAX(4 * KYMO_MIB, 256 * KYMO_KIB * kymo_cpus_count_present());
-}
-
 /* Each of so many users runs `each` short processes. Returns the heap that is left taken. */
 static size_t storm(pid_t users, pid_t each)
 {
@@ -339,7 +333,7 @@ TEST(storms_of_many_users_share_one_limit_and_spare_a_quiet_user)
     kymo_catalog_note_exec(catalog, CHILD, "quiet", t0 + 2 * US);
     exit_at(CHILD, CHILD, 3 * US);
 
-    assert_true(storm(4, 16000) < 2 * user_share());
+    assert_true(storm(4, 16000) < 2 * kymo_catalog_user_share());
     assert_string_equal(kymo_process_name(process_at(CHILD, 2 * US)), "quiet");
 }
 
@@ -362,19 +356,36 @@ TEST(a_sudden_storm_after_a_calm_is_held_to_the_share)
         if (kymo_catalog_wants_prune(catalog))
             kymo_catalog_prune(catalog, 0);
     }
-    assert_true(heap_bytes() < before + 2 * user_share());
+    assert_true(heap_bytes() < before + 2 * kymo_catalog_user_share());
 }
 
 TEST(each_source_pays_once_for_a_thread_that_it_keeps)
 {
     fork_at(ROOT, ROOT, THREAD, 1 * US);
     struct kymo_thread *thread = thread_at(ROOT, THREAD, 2 * US);
-    size_t bytes = kymo_thread_charge(thread, 0);
-    assert_true(bytes > sizeof(*thread));
+    fork_at(ROOT, ROOT, MANY, 1 * US);
+    size_t with_process = kymo_thread_charge(thread, 0);
     assert_int_equal(kymo_thread_charge(thread, 0), 0);
-    assert_int_equal(kymo_thread_charge(thread, 14), bytes);
-    assert_true(kymo_thread_charge(thread_at(ROOT, ROOT, 2 * US), 0) >
-                bytes + sizeof(struct kymo_process));
+    assert_int_equal(kymo_thread_charge(thread_at(ROOT, ROOT, 2 * US), 0), 0);
+    assert_int_equal(kymo_thread_charge(thread, 14), with_process);
+    size_t alone = kymo_thread_charge(thread_at(ROOT, MANY, 2 * US), 0);
+    assert_true(alone > sizeof(*thread) && with_process > 2 * alone + sizeof(struct kymo_process));
+}
+
+TEST(a_user_who_is_just_over_the_share_loses_just_the_oldest)
+{
+    t0 -= KYMO_MIN(t0 / 2, 20 * KYMO_SECOND);
+    pid_t fitting = (pid_t)(kymo_catalog_user_share() / TASK_BYTES), count = fitting + 100;
+    for (pid_t i = 0; i < count; i++) {
+        fork_at(OTHER, OTHER, MANY + i, (uint64_t)(i + 1) * US);
+        exit_at(OTHER, MANY + i, (uint64_t)(i + 2) * US);
+    }
+    size_t before = catalog->tasks.count;
+    kymo_catalog_prune(catalog, 0);
+    /* The process, which no kernel knows, is found to have exited too. */
+    assert_in_range(before - catalog->tasks.count, 100, 110);
+    assert_null(kymo_map_get(&catalog->tasks, MANY + 99));
+    assert_non_null(kymo_map_get(&catalog->tasks, MANY + 110));
 }
 
 TEST(many_tasks_are_written_in_batches)
@@ -489,6 +500,7 @@ int main(void)
         CASE(storms_of_many_users_share_one_limit_and_spare_a_quiet_user),
         CASE(a_sudden_storm_after_a_calm_is_held_to_the_share),
         CASE(each_source_pays_once_for_a_thread_that_it_keeps),
+        CASE(a_user_who_is_just_over_the_share_loses_just_the_oldest),
         CASE(many_tasks_are_written_in_batches),
         CASE(outside_a_namespace_ids_are_the_same),
         CASE(a_process_that_is_gone_is_believed_about_its_pid),

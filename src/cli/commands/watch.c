@@ -180,6 +180,7 @@ static struct kymo_error *watch_target(struct watch *watch, int *status)
     struct kymo_session *session = &watch->session;
     kymo_launch_shield_from_oom();
     size_t exited = KYMO_MIN(KYMO_MAX(memory / 8, EXITED_MIN), EXITED_MAX);
+    exited = KYMO_MAX(exited, kymo_catalog_user_share());
     struct kymo_error *err = kymo_heap_reserve(memory + exited + WORKING_MEMORY);
     if (!err)
         err = kymo_session_open(session);
