@@ -76,8 +76,9 @@ static inline void kymo_lane_put(struct kymo_lane *lane, uint64_t record)
 KYMO_ALWAYS_INLINE void kymo_lane_put_event(struct kymo_lane *lane, unsigned kind, uint32_t place,
                                             uint32_t detail, uint64_t time_ns)
 {
-    uint64_t delta_ns = time_ns - lane->last_ns;
-    if (KYMO_UNLIKELY(delta_ns > KYMO_SCHED_MAX_DELTA_NS || !lane->events)) {
+    uint64_t delta_ns;
+    bool is_earlier = __builtin_sub_overflow(time_ns, lane->last_ns, &delta_ns);
+    if (KYMO_UNLIKELY(is_earlier || delta_ns > KYMO_SCHED_MAX_DELTA_NS || !lane->events)) {
         kymo_lane_pass_time(lane, time_ns);
         delta_ns = 0;
     }
