@@ -38,8 +38,8 @@ struct kymo_slice {
         end_ns;       /* not clipped to the window; an unfinished one ends with the trace */
     uint64_t self_ns; /* outside the slices in it */
     size_t depth;
-    uint32_t
-        ordinal; /* if it began before the window: how many did first, on its track at that time */
+    /* If it began before the window: how many did first, on its track at that time. */
+    uint32_t ordinal;
     bool finished;
     struct kymo_cursor arguments; /* of its begin, then of its end; valid during the call */
     kymo_stack_id stack;

@@ -13,16 +13,20 @@ enum kymo_wire_type {
 
 #define KYMO_PROTO_TAG(field, wire_type) ((uint32_t)(field) << 3 | (wire_type))
 
-/* These three write into room that the caller has reserved, and return the end of what they wrote.
- */
+/* These four write into room that the caller has reserved, and return where they ended. */
+static inline uint8_t *kymo_proto_put_head(uint8_t *at, uint32_t tag, uint64_t value)
+{
+    return kymo_varint_put(kymo_varint_put(at, tag), value);
+}
+
 static inline uint8_t *kymo_proto_put_uint(uint8_t *at, uint32_t field, uint64_t value)
 {
-    return kymo_varint_put(kymo_varint_put(at, KYMO_PROTO_TAG(field, KYMO_WIRE_VARINT)), value);
+    return kymo_proto_put_head(at, KYMO_PROTO_TAG(field, KYMO_WIRE_VARINT), value);
 }
 
 static inline uint8_t *kymo_proto_put_length(uint8_t *at, uint32_t field, size_t size)
 {
-    return kymo_varint_put(kymo_varint_put(at, KYMO_PROTO_TAG(field, KYMO_WIRE_BYTES)), size);
+    return kymo_proto_put_head(at, KYMO_PROTO_TAG(field, KYMO_WIRE_BYTES), size);
 }
 
 static inline uint8_t *kymo_proto_put_fixed64(uint8_t *at, uint32_t field, uint64_t value)
@@ -36,7 +40,7 @@ static inline void kymo_proto_head(struct kymo_buffer *out, uint32_t tag, uint64
 {
     uint8_t *at = kymo_buffer_reserve(out, 2 * KYMO_VARINT_MAX);
     if (at)
-        kymo_buffer_advance_to(out, kymo_varint_put(kymo_varint_put(at, tag), value));
+        kymo_buffer_advance_to(out, kymo_proto_put_head(at, tag, value));
 }
 
 static inline void kymo_proto_uint(struct kymo_buffer *out, uint32_t field, uint64_t value)
