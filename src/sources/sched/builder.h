@@ -71,10 +71,8 @@ KYMO_ALWAYS_INLINE void kymo_sched_builder_switch(struct kymo_sched_builder *bui
     if (!lane)
         return;
     if (KYMO_UNLIKELY(builder->waits)) {
-        pid_t current = lane->running_since_ns ? lane->running_tid : 0;
         struct kymo_switch copy = *event;
-        kymo_wait_rules_switch(builder->waits, cpu, &copy,
-                               event->prev.tid == KYMO_TID_CURRENT ? current : event->prev.tid);
+        kymo_wait_rules_switch(builder->waits, cpu, &copy);
     }
     kymo_lane_switch(lane, event);
     if (KYMO_UNLIKELY(kymo_lane_is_full(lane)))

@@ -18,9 +18,6 @@ enum kymo_task_state {
     KYMO_TASK_PREEMPTED = 0x100,
 };
 
-/* For `prev.tid` and `waker_tid`: whichever thread the CPU's last switch brought in. */
-#define KYMO_TID_CURRENT (-1)
-
 struct kymo_task {
     pid_t tid;        /* 0 is the idle task */
     int32_t priority; /* the kernel's: 120 is nice 0 */

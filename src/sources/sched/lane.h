@@ -91,16 +91,14 @@ KYMO_ALWAYS_INLINE void kymo_lane_put_event(struct kymo_lane *lane, unsigned kin
 
 static inline bool kymo_lane_is_running(const struct kymo_lane *lane, pid_t tid)
 {
-    return lane->running_since_ns && (tid == lane->running_tid || tid == KYMO_TID_CURRENT);
+    return lane->running_since_ns && tid == lane->running_tid;
 }
 
 KYMO_ALWAYS_INLINE void kymo_lane_switch(struct kymo_lane *lane, const struct kymo_switch *event)
 {
     if (KYMO_UNLIKELY(!kymo_lane_is_running(lane, event->prev.tid))) {
-        static const struct kymo_task idle = { 0, 120, NULL };
         lane->breaks += lane->running_since_ns != 0;
-        bool unknown = event->prev.tid == KYMO_TID_CURRENT;
-        kymo_lane_note_running(lane, kymo_lane_add_task(lane, unknown ? idle : event->prev));
+        kymo_lane_note_running(lane, kymo_lane_add_task(lane, event->prev));
     }
     lane->running_place = kymo_lane_place(lane, &event->next);
     lane->running_tid = event->next.tid;

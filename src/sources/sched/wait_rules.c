@@ -189,17 +189,17 @@ static void enqueue(struct kymo_wait_rules *waits, unsigned cpu, struct change c
 }
 
 void kymo_wait_rules_switch(struct kymo_wait_rules *waits, unsigned cpu,
-                            const struct kymo_switch *event, pid_t prev_tid)
+                            const struct kymo_switch *event)
 {
     uint32_t state = event->prev_state;
     enum activity left = state & (KYMO_TASK_DEAD | KYMO_TASK_ZOMBIE) ? GONE
                          : state & ~(uint32_t)KYMO_TASK_PREEMPTED    ? ASLEEP
                                                                      : RUNNABLE;
     pid_t expected = cpu < waits->queues.count ? waits->queues.items[cpu].running_tid : 0;
-    if (expected != prev_tid)
+    if (expected != event->prev.tid)
         enqueue(waits, cpu, (struct change){ event->time_ns, expected, .activity = VANISHED });
     enqueue(waits, cpu,
-            (struct change){ event->time_ns, prev_tid, left,
+            (struct change){ event->time_ns, event->prev.tid, left,
                              .is_uninterruptible = state == KYMO_TASK_UNINTERRUPTIBLE });
     enqueue(waits, cpu, (struct change){ event->time_ns, event->next.tid, .activity = RUNNING });
 }

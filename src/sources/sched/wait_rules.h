@@ -18,7 +18,7 @@ void kymo_wait_rules_destroy(struct kymo_wait_rules *waits);
 void kymo_wait_rules_start(struct kymo_wait_rules *waits);
 
 void kymo_wait_rules_switch(struct kymo_wait_rules *waits, unsigned cpu,
-                            const struct kymo_switch *event, pid_t prev_tid);
+                            const struct kymo_switch *event);
 void kymo_wait_rules_waking(struct kymo_wait_rules *waits, unsigned cpu,
                             const struct kymo_waking *event);
 void kymo_wait_rules_lose(struct kymo_wait_rules *waits, unsigned cpu, uint64_t time_ns);

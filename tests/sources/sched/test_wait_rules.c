@@ -44,17 +44,19 @@ static void take_step(struct kymo_wait_rules *waits, pid_t tid, uint64_t time_ns
 {
     struct kymo_switch event = {
         .time_ns = time_ns,
+        .prev.tid = step->kind == RUNS           ? 0
+                    : step->kind == OTHER_SLEEPS ? OTHER
+                                                 : tid,
         .next.tid = step->kind == RUNS ? tid : 0,
         .prev_state = step->kind == IS_PREEMPTED ? KYMO_TASK_PREEMPTED : KYMO_TASK_SLEEPING,
     };
-    pid_t prev_tid = step->kind == RUNS ? 0 : step->kind == OTHER_SLEEPS ? OTHER : tid;
     if (step->kind == CHECK)
         kymo_wait_rules_check(waits, time_ns);
     else if (step->kind == WAKES)
         kymo_wait_rules_waking(waits, step->cpu,
                                &(struct kymo_waking){ .time_ns = time_ns, .task.tid = tid });
     else
-        kymo_wait_rules_switch(waits, step->cpu, &event, prev_tid);
+        kymo_wait_rules_switch(waits, step->cpu, &event);
 }
 
 static unsigned count_triggers(pid_t tid, const struct step *steps)
