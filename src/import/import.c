@@ -41,7 +41,7 @@ struct import {
     struct kymo_map counts; /* by id: the last value that a group's leader read */
     size_t events_seen;     /* for has_switches */
     bool has_switches;
-    struct kymo_sched_outlet outlet;
+    uint64_t lost_switches;
     struct kymo_handovers handovers;
     struct kymo_handover_cpu cpus[KYMO_CPUS_MAX];
     struct kymo_pt_recording pt;
@@ -102,6 +102,11 @@ static void write_switches(void *import, struct kymo_block *block)
     write_block(import, SOURCE_SCHED, block);
 }
 
+static void lose_switches(void *import, uint64_t events)
+{
+    ((struct import *)import)->lost_switches += events;
+}
+
 static void write_samples(void *import, struct kymo_block *block)
 {
     write_block(import, SOURCE_STACKS, block);
@@ -118,8 +123,8 @@ static struct kymo_error *flush(struct import *import)
         if (import->events[i].profile)
             import->lost += kymo_profile_flush(import->events[i].profile, write_samples, import);
     kymo_output_lose(&import->output, SOURCE_STACKS, import->lost, import->last_ns);
-    kymo_output_lose(&import->output, SOURCE_SCHED, import->outlet.lost, import->last_ns);
-    import->lost = import->outlet.lost = 0;
+    kymo_output_lose(&import->output, SOURCE_SCHED, import->lost_switches, import->last_ns);
+    import->lost = import->lost_switches = 0;
 
     uint64_t settled_ns = kymo_clock_before(import->last_ns, LATENESS_NS);
     /* Calls are written after all else, and go back to the start. */
@@ -386,9 +391,9 @@ static struct kymo_error *finish(struct import *import)
 
 static struct kymo_error *convert(struct import *import)
 {
-    import->outlet = (struct kymo_sched_outlet){ import->catalog, write_switches, import, 0 };
+    struct kymo_sched_outlet outlet = { import->catalog, write_switches, lose_switches, import };
     import->handovers = (struct kymo_handovers){
-        .builder = kymo_sched_builder_create_offline(&import->outlet),
+        .builder = kymo_sched_builder_create_offline(outlet),
         .cpus = import->cpus,
         .follows_threads = true,
     };

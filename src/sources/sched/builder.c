@@ -4,26 +4,38 @@
 
 #include "recorder/catalog.h"
 
-struct kymo_error *kymo_sched_builder_create(struct kymo_source *source, bool sees_wakings,
-                                             struct kymo_sched_builder **out)
-{
-    KYMO_AUTO_FREE struct kymo_sched_builder *builder = calloc(1, sizeof(*builder));
-    if (!builder)
-        return kymo_error_no_memory();
-    builder->source = source;
-    struct kymo_error *err =
-        kymo_wait_rules_create(source->recorder, sees_wakings, &builder->waits);
-    if (!err)
-        *out = KYMO_TAKE_PTR(builder);
-    return err;
-}
-
-struct kymo_sched_builder *kymo_sched_builder_create_offline(struct kymo_sched_outlet *outlet)
+struct kymo_sched_builder *kymo_sched_builder_create_offline(struct kymo_sched_outlet outlet)
 {
     struct kymo_sched_builder *builder = calloc(1, sizeof(*builder));
     if (builder)
         builder->outlet = outlet;
     return builder;
+}
+
+static void publish_live(void *source, struct kymo_block *block)
+{
+    kymo_source_publish(source, block);
+}
+
+static void lose_live(void *source, uint64_t events)
+{
+    kymo_source_lose(source, events);
+}
+
+struct kymo_error *kymo_sched_builder_create(struct kymo_source *source, bool sees_wakings,
+                                             struct kymo_sched_builder **out)
+{
+    struct kymo_sched_outlet outlet = { kymo_recorder_catalog(source->recorder), publish_live,
+                                        lose_live, source };
+    KYMO_AUTO_FREE struct kymo_sched_builder *builder = kymo_sched_builder_create_offline(outlet);
+    if (!builder)
+        return kymo_error_no_memory();
+    builder->recorder = source->recorder;
+    struct kymo_error *err =
+        kymo_wait_rules_create(source->recorder, sees_wakings, &builder->waits);
+    if (!err)
+        *out = KYMO_TAKE_PTR(builder);
+    return err;
 }
 
 void kymo_sched_builder_destroy(struct kymo_sched_builder *builder)
@@ -49,21 +61,15 @@ struct kymo_lane *kymo_sched_builder_add_lane(struct kymo_sched_builder *builder
     while (cpu >= builder->lanes.count) {
         struct kymo_lane lane = { .cpu = (unsigned)builder->lanes.count };
         if (!KYMO_ARRAY_PUSH(&builder->lanes, lane)) {
-            if (builder->outlet)
-                builder->outlet->lost += events;
-            else
-                kymo_source_lose(builder->source, events);
+            builder->outlet.lose(builder->outlet.context, events);
             return NULL;
         }
     }
     return &builder->lanes.items[cpu];
 }
 
-static void name_tasks(struct kymo_sched_builder *builder, struct kymo_sched_block *block)
+static void name_tasks(struct kymo_catalog *catalog, struct kymo_sched_block *block)
 {
-    struct kymo_catalog *catalog = builder->outlet
-                                       ? builder->outlet->catalog
-                                       : kymo_recorder_catalog(builder->source->recorder);
     for (size_t i = 0; i < block->task_count; i++) {
         struct kymo_sched_task *task = &block->tasks[i];
         if (*task->name)
@@ -83,11 +89,8 @@ void kymo_sched_builder_publish(struct kymo_sched_builder *builder, struct kymo_
     struct kymo_block *block = kymo_lane_seal(lane, time_ns);
     if (!block)
         return;
-    name_tasks(builder, (struct kymo_sched_block *)block);
-    if (builder->outlet)
-        builder->outlet->publish(builder->outlet->context, block);
-    else
-        kymo_source_publish(builder->source, block);
+    name_tasks(builder->outlet.catalog, (struct kymo_sched_block *)block);
+    builder->outlet.publish(builder->outlet.context, block);
 }
 
 void kymo_sched_builder_lose(struct kymo_sched_builder *builder, unsigned cpu, uint64_t time_ns,
@@ -109,7 +112,7 @@ static void note_breaks(const struct kymo_sched_builder *builder)
     KYMO_ARRAY_FOREACH(lane, &builder->lanes)
         breaks += lane->breaks;
     if (breaks)
-        kymo_recorder_note(builder->source->recorder,
+        kymo_recorder_note(builder->recorder,
                            "the kernel did not report how a thread got its CPU in %s of the "
                            "switches; the time before those is shown as idle",
                            kymo_count_format(breaks).text);
@@ -122,7 +125,7 @@ void kymo_sched_builder_flush(struct kymo_sched_builder *builder, enum kymo_flus
         kymo_wait_rules_check(builder->waits, complete_ns);
     if (flush == KYMO_FLUSH_NONE)
         return;
-    if (flush == KYMO_FLUSH_FINAL && !builder->outlet)
+    if (flush == KYMO_FLUSH_FINAL && builder->recorder)
         note_breaks(builder);
     KYMO_ARRAY_FOREACH(lane, &builder->lanes) {
         /* A thread may have had its CPU for the whole of a window, with no event to show it. */

@@ -12,18 +12,18 @@
 #include "sources/sched/lane.h"
 #include "sources/sched/wait_rules.h"
 
-/* Stands in for the recorder, when the events are those of an earlier recording. */
+/* Where threads' names come from and blocks go: a source's recorder, or an importer. */
 struct kymo_sched_outlet {
     struct kymo_catalog *catalog;
     void (*publish)(void *context, struct kymo_block *block);
+    void (*lose)(void *context, uint64_t events); /* for want of memory */
     void *context;
-    uint64_t lost; /* for want of memory */
 };
 
 /* Private, but for the inline functions below. */
 struct kymo_sched_builder {
-    struct kymo_source *source; /* NULL when offline */
-    struct kymo_sched_outlet *outlet;
+    struct kymo_sched_outlet outlet;
+    struct kymo_recorder *recorder;     /* NULL when offline */
     KYMO_ARRAY(struct kymo_lane) lanes; /* by CPU */
     struct kymo_wait_rules *waits;      /* NULL when no rule is about them */
 };
@@ -32,8 +32,8 @@ struct kymo_sched_builder {
 struct kymo_error *kymo_sched_builder_create(struct kymo_source *source, bool sees_wakings,
                                              struct kymo_sched_builder **out);
 
-/* The outlet is borrowed. It watches no rules. NULL when out of memory. */
-struct kymo_sched_builder *kymo_sched_builder_create_offline(struct kymo_sched_outlet *outlet);
+/* For the events of an earlier recording. It watches no rules. NULL when out of memory. */
+struct kymo_sched_builder *kymo_sched_builder_create_offline(struct kymo_sched_outlet outlet);
 void kymo_sched_builder_destroy(struct kymo_sched_builder *builder);
 
 /* Call once events flow. Marks the rules as watched and finds the threads that already wait. */
