@@ -56,6 +56,15 @@ static void prune(struct kymo_recorder *recorder)
     }
 }
 
+/* A trace must have the tasks before they are forgotten. A flight recorder writes nothing yet. */
+static void prune_early(struct kymo_recorder *recorder)
+{
+    if (kymo_recorder_is_watching(recorder))
+        prune(recorder);
+    else
+        kymo_recorder_flush(recorder, KYMO_FLUSH_TICK);
+}
+
 static void reduce(void *context)
 {
     struct kymo_recorder *recorder = context;
@@ -66,9 +75,8 @@ static void reduce(void *context)
             source->type->reduce(source, drained.flush);
     }
     if (!drained.flush) {
-        /* A flight recorder writes nothing, so it needs no tick to hold a storm to its share. */
-        if (kymo_recorder_is_watching(recorder) && kymo_catalog_wants_prune(recorder->catalog))
-            prune(recorder);
+        if (kymo_catalog_wants_prune(recorder->catalog))
+            prune_early(recorder);
         return;
     }
 

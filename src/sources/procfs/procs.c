@@ -365,9 +365,6 @@ static void reduce(struct kymo_source *source, enum kymo_flush flush)
         kymo_poller_poll(&procs->poller, false);
     if (flush)
         kymo_lives_flush(&procs->lives, flush, complete_ns);
-    else if (!kymo_recorder_is_watching(source->recorder) &&
-             kymo_catalog_wants_prune(procs->catalog))
-        kymo_recorder_flush(source->recorder, KYMO_FLUSH_TICK);
 }
 
 static void stop(struct kymo_source *source)

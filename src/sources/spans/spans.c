@@ -212,10 +212,6 @@ static void reduce(struct kymo_source *source, enum kymo_flush flush)
         if (ended)
             retire(spans, ended);
     }
-    /* Threads that come and go by the thousand can be forgotten once they are in the trace. */
-    if (!flush && !kymo_recorder_is_watching(source->recorder) &&
-        kymo_catalog_wants_prune(kymo_recorder_catalog(source->recorder)))
-        kymo_recorder_flush(source->recorder, KYMO_FLUSH_TICK);
     if (!flush || flush == KYMO_FLUSH_FINAL)
         return;
 
