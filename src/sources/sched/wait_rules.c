@@ -218,19 +218,30 @@ void kymo_wait_rules_lose(struct kymo_wait_rules *waits, unsigned cpu, uint64_t 
     enqueue(waits, cpu, (struct change){ .time_ns = time_ns, .activity = UNKNOWN });
 }
 
+/* The catalog's thread, if it is of the target and the rule is about it. */
+static struct kymo_thread *subject_of(struct kymo_wait_rules *waits, const struct kymo_rule *rule,
+                                      pid_t tid, uint64_t time_ns)
+{
+    struct kymo_thread *thread =
+        kymo_catalog_thread(kymo_recorder_catalog(waits->recorder), 0, tid, time_ns);
+    const struct kymo_process *process = thread ? kymo_thread_process(thread) : NULL;
+    if (!process || !process->in_target)
+        return NULL;
+    const char *name = kymo_thread_name(thread);
+    bool matches =
+        !rule->subject || !strcmp(rule->subject, name) || !fnmatch(rule->subject, name, 0);
+    return matches ? thread : NULL;
+}
+
 static void fire(struct kymo_wait_rules *waits, const struct kymo_rule *rule, pid_t tid,
                  const struct stint *wait, uint64_t until_ns)
 {
-    struct kymo_thread *thread =
-        kymo_catalog_thread(kymo_recorder_catalog(waits->recorder), 0, tid, until_ns);
-    const struct kymo_process *process = thread ? kymo_thread_process(thread) : NULL;
-    if (!process || !process->in_target)
+    struct kymo_thread *thread = subject_of(waits, rule, tid, until_ns);
+    if (!thread)
         return;
-    const char *name = kymo_thread_name(thread);
-    if (rule->subject && strcmp(rule->subject, name) != 0 && fnmatch(rule->subject, name, 0))
-        return;
+    const struct kymo_process *process = kymo_thread_process(thread);
     char detail[128];
-    snprintf(detail, sizeof(detail), "%s (tid %d) %s for %s", name, tid,
+    snprintf(detail, sizeof(detail), "%s (tid %d) %s for %s", kymo_thread_name(thread), tid,
              wait->activity == ASLEEP ? "was blocked"
              : wait->activity == BUSY ? "was busy"
                                       : "waited for a CPU",
@@ -312,9 +323,9 @@ static void apply(struct kymo_wait_rules *waits, const struct change *change)
     }
     if (runs && thread->now.activity == ASLEEP && thread->woken_early && waits->sees_wakings)
         thread->now.activity = RUNNABLE;
+    bool ends_wait = runs || (change->is_waking && thread->now.activity == ASLEEP);
     /* Between a gap and the scan that follows it, any event may be missing. */
-    if ((runs || change->is_waking) && !waits->needs_scan &&
-        is_long(waits, &thread->now, change->time_ns))
+    if (ends_wait && !waits->needs_scan && is_long(waits, &thread->now, change->time_ns))
         judge(waits, change->tid, &thread->now, change->time_ns);
 
     *thread = (struct thread){ .now = { change->activity, change->time_ns, 0 },
@@ -345,28 +356,37 @@ static bool apply_earliest(struct kymo_wait_rules *waits, uint64_t until_ns)
     return first;
 }
 
-static void judge_unfinished(struct kymo_wait_rules *waits, pid_t tid, struct thread *thread,
-                             uint64_t now_ns)
+/*
+ * The kernel may have omitted the switch that ended a stint, so /proc must agree that it goes on.
+ * One that has truly just ended is judged when its switch arrives. /proc shows a thread that runs
+ * as it does one that waits to, so that takes two looks, with no CPU time between them.
+ */
+static bool goes_on(pid_t tid, struct thread *thread, enum activity activity)
 {
-    /* /proc is asked again before the first verdict, and while the thread may really be running. */
-    bool in_doubt =
-        thread->from_proc && (!thread->now.judged_ns || thread->now.activity == RUNNABLE);
-    if (!in_doubt || confirm(tid, thread))
-        judge(waits, tid, &thread->now, now_ns);
+    if (!kymo_namespaces()->own_proc)
+        return true;
+    struct thread seen = read_thread(tid);
+    if (activity == BUSY)
+        return seen.spell.activity == BUSY;
+    if (activity == ASLEEP)
+        return seen.now.activity == ASLEEP;
+    bool has_run = seen.ran_ns != thread->ran_ns;
+    thread->ran_ns = seen.ran_ns;
+    return seen.now.activity <= RUNNABLE && !has_run;
 }
 
-/*
- * The kernel may have omitted the switch that ended the spell, so /proc must agree that it goes on.
- * One that has truly just ended is judged when its switch arrives.
- */
-static void judge_unfinished_spell(struct kymo_wait_rules *waits, pid_t tid, struct stint *spell,
-                                   uint64_t now_ns)
+static void judge_unfinished(struct kymo_wait_rules *waits, pid_t tid, struct thread *thread,
+                             struct stint *stint, uint64_t now_ns)
 {
-    bool any_due = false;
+    if (!is_long(waits, stint, now_ns))
+        return;
+    bool would_fire = false;
     KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder))
-        any_due |= is_due(rule, spell, now_ns);
-    if (any_due && (!kymo_namespaces()->own_proc || read_thread(tid).spell.activity == BUSY))
-        judge(waits, tid, spell, now_ns);
+        would_fire |= is_due(rule, stint, now_ns) && subject_of(waits, rule, tid, now_ns);
+    /* What only /proc has told is timed afresh if it no longer holds. */
+    bool from_proc = thread->from_proc && stint == &thread->now;
+    if (!would_fire || (from_proc ? confirm(tid, thread) : goes_on(tid, thread, stint->activity)))
+        judge(waits, tid, stint, now_ns);
 }
 
 void kymo_wait_rules_check(struct kymo_wait_rules *waits, uint64_t complete_ns)
@@ -387,9 +407,7 @@ void kymo_wait_rules_check(struct kymo_wait_rules *waits, uint64_t complete_ns)
         scan(waits);
     KYMO_MAP_FOREACH(entry, &waits->threads) {
         struct thread *thread = entry->pointer;
-        if (is_long(waits, &thread->now, complete_ns))
-            judge_unfinished(waits, (pid_t)entry->key, thread, complete_ns);
-        if (is_long(waits, &thread->spell, complete_ns))
-            judge_unfinished_spell(waits, (pid_t)entry->key, &thread->spell, complete_ns);
+        judge_unfinished(waits, (pid_t)entry->key, thread, &thread->now, complete_ns);
+        judge_unfinished(waits, (pid_t)entry->key, thread, &thread->spell, complete_ns);
     }
 }

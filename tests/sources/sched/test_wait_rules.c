@@ -1,4 +1,4 @@
-/* Feeds made-up switches of a real process to the `busy=` rule, with some of them left out. */
+/* Feeds made-up switches of a real process to the rules on waits, with some of them left out. */
 #include "unit.h"
 
 #include <event2/event.h>
@@ -12,6 +12,7 @@
 
 enum step_kind {
     END,
+    STARTS, /* the rules take what they know from /proc */
     WAKES,
     RUNS,
     SLEEPS,
@@ -50,7 +51,11 @@ static void take_step(struct kymo_wait_rules *waits, pid_t tid, uint64_t time_ns
         .next.tid = step->kind == RUNS ? tid : 0,
         .prev_state = step->kind == IS_PREEMPTED ? KYMO_TASK_PREEMPTED : KYMO_TASK_SLEEPING,
     };
-    if (step->kind == CHECK)
+    /* This also brings the CPU time in /proc up to date, as a scheduler's tick would. */
+    assert_true(clock() > 0);
+    if (step->kind == STARTS)
+        kymo_wait_rules_start(waits);
+    else if (step->kind == CHECK)
         kymo_wait_rules_check(waits, time_ns);
     else if (step->kind == WAKES)
         kymo_wait_rules_waking(waits, step->cpu,
@@ -59,7 +64,7 @@ static void take_step(struct kymo_wait_rules *waits, pid_t tid, uint64_t time_ns
         kymo_wait_rules_switch(waits, step->cpu, &event);
 }
 
-static unsigned count_triggers(pid_t tid, const struct step *steps)
+static unsigned count_triggers(const char *rule, pid_t tid, const struct step *steps)
 {
     struct kymo_target target = { KYMO_TARGET_PROCESS, .pid = tid };
     struct kymo_rules rules = { 0 };
@@ -67,7 +72,7 @@ static unsigned count_triggers(pid_t tid, const struct step *steps)
     struct kymo_recorder *recorder;
     struct kymo_wait_rules *waits;
     struct counter counter = { .sink.fire = count };
-    assert_ok(kymo_rules_add(&rules, "busy=*:50ms"));
+    assert_ok(kymo_rules_add(&rules, rule));
     assert_ok(kymo_loop_create(&options.loop));
     assert_ok(kymo_recorder_create(&options, &recorder));
     assert_ok(kymo_recorder_start(recorder, &counter.sink));
@@ -76,7 +81,7 @@ static unsigned count_triggers(pid_t tid, const struct step *steps)
     uint64_t start_ns = kymo_clock_now();
     for (const struct step *step = steps; step->kind != END; step++)
         take_step(waits, tid, start_ns + step->time_ms * KYMO_MILLISECOND, step);
-    kymo_wait_rules_check(waits, start_ns + 200 * KYMO_MILLISECOND);
+    take_step(waits, tid, start_ns + 200 * KYMO_MILLISECOND, &(struct step){ .kind = CHECK });
 
     kymo_wait_rules_destroy(waits);
     kymo_recorder_destroy(recorder);
@@ -85,14 +90,40 @@ static unsigned count_triggers(pid_t tid, const struct step *steps)
     return counter.fired;
 }
 
+struct row {
+    const char *name;
+    bool runs_now; /* as /proc has it */
+    unsigned fired;
+    struct step steps[8];
+};
+
+static pid_t stopped;
+
+static int start_stopped(KYMO_UNUSED void **state)
+{
+    stopped = fork();
+    if (!stopped)
+        _exit(raise(SIGSTOP));
+    return stopped < 0 || waitpid(stopped, NULL, WUNTRACED) != stopped;
+}
+
+static int end_stopped(KYMO_UNUSED void **state)
+{
+    return stopped > 0 && (kill(stopped, SIGKILL) || waitpid(stopped, NULL, 0) != stopped);
+}
+
+static void check_rows(const char *rule, const struct row *rows, size_t count)
+{
+    for (const struct row *row = rows; row < rows + count; row++) {
+        unsigned fired = count_triggers(rule, row->runs_now ? getpid() : stopped, row->steps);
+        if (fired != row->fired)
+            fail_msg("%s: fired %u times", row->name, fired);
+    }
+}
+
 TEST(an_omitted_switch_makes_no_busy_spell)
 {
-    static const struct {
-        const char *name;
-        bool runs_now; /* as /proc has it */
-        unsigned fired;
-        struct step steps[8];
-    } rows[] = {
+    static const struct row rows[] = {
         { "never ends", true, 1, { { 0, RUNS, 0 }, { 60, CHECK, 0 } } },
         { "ends", false, 1, { { 0, RUNS, 0 }, { 60, SLEEPS, 0 } } },
         { "ends just after a check",
@@ -117,25 +148,43 @@ TEST(an_omitted_switch_makes_no_busy_spell)
           1,
           { { 0, RUNS, 0 }, { 10, RUNS, 1 }, { 20, OTHER_SLEEPS, 0 } } },
     };
-    pid_t stopped = fork();
-    assert_true(stopped >= 0);
-    if (!stopped)
-        _exit(raise(SIGSTOP));
-    assert_int_equal(waitpid(stopped, NULL, WUNTRACED), stopped);
-    unsigned fired[KYMO_COUNT(rows)];
-    for (size_t i = 0; i < KYMO_COUNT(rows); i++)
-        fired[i] = count_triggers(rows[i].runs_now ? getpid() : stopped, rows[i].steps);
-    kill(stopped, SIGKILL);
-    waitpid(stopped, NULL, 0);
-    for (size_t i = 0; i < KYMO_COUNT(rows); i++)
-        if (fired[i] != rows[i].fired)
-            fail_msg("%s: fired %u times", rows[i].name, fired[i]);
+    check_rows("busy=*:50ms", rows, KYMO_COUNT(rows));
+}
+
+TEST(an_omitted_switch_makes_no_wait_for_a_cpu)
+{
+    static const struct row rows[] = {
+        { "ends", true, 1, { { 0, WAKES, 0 }, { 60, RUNS, 0 } } },
+        { "ends just after a check",
+          true,
+          1,
+          { { 0, WAKES, 0 }, { 60, CHECK, 0 }, { 61, RUNS, 0 } } },
+        { "end omitted", true, 0, { { 0, WAKES, 0 }, { 60, CHECK, 0 } } },
+        { "end and sleep omitted", false, 0, { { 0, WAKES, 0 }, { 60, CHECK, 0 } } },
+        { "running from the start",
+          true,
+          0,
+          { { 0, STARTS, 0 }, { 150, WAKES, 1 }, { 151, SLEEPS, 0 } } },
+    };
+    check_rows("runnable=50ms", rows, KYMO_COUNT(rows));
+}
+
+TEST(an_omitted_waking_makes_no_long_sleep)
+{
+    static const struct row rows[] = {
+        { "never ends", false, 1, { { 0, RUNS, 0 }, { 1, SLEEPS, 0 }, { 60, CHECK, 0 } } },
+        { "ends", true, 1, { { 0, RUNS, 0 }, { 1, SLEEPS, 0 }, { 60, WAKES, 0 } } },
+        { "end omitted", true, 0, { { 0, RUNS, 0 }, { 1, SLEEPS, 0 }, { 60, CHECK, 0 } } },
+    };
+    check_rows("blocked=*:50ms", rows, KYMO_COUNT(rows));
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_omitted_switch_makes_no_busy_spell),
+        cmocka_unit_test(an_omitted_switch_makes_no_wait_for_a_cpu),
+        cmocka_unit_test(an_omitted_waking_makes_no_long_sleep),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, start_stopped, end_stopped);
 }
