@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -99,6 +100,15 @@ def test_blocked_fires_once_for_the_targets_thread_alone():
     trigger, = triggers(only_dump(Path("dumps")))
     assert (trigger["name"], trigger["tid"]) == ("blocked", int(result.stdout))
     assert "triggers suppressed: 0" in result.stderr
+
+
+def test_a_rule_matches_a_name_that_the_kernel_has_cut():
+    for name in ("a-very-long-program", "a-very-long-"):
+        Path(name).symlink_to(shutil.which("sleep"))
+    result = kymo(*watch("--on", "blocked=a-very-long-program:200ms", "--", "sh", "-c",
+                         "./a-very-long- 0.8 & ./a-very-long-program 0.8 & echo $!; wait"))
+    assert [trigger["tid"] for trigger in triggers(only_dump(Path("dumps")))] == [
+        int(result.stdout)]
 
 
 def test_blocked_fires_for_a_wait_that_began_earlier_and_never_ends():

@@ -228,8 +228,9 @@ static struct kymo_thread *subject_of(struct kymo_wait_rules *waits, const struc
     if (!process || !process->in_target)
         return NULL;
     const char *name = kymo_thread_name(thread);
-    bool matches =
-        !rule->subject || !strcmp(rule->subject, name) || !fnmatch(rule->subject, name, 0);
+    /* The kernel keeps only the start of a long name. */
+    bool matches = !rule->subject || !strncmp(rule->subject, name, KYMO_TASK_NAME_SIZE - 1) ||
+                   !fnmatch(rule->subject, name, 0);
     return matches ? thread : NULL;
 }
 
