@@ -96,7 +96,7 @@ struct kymo_error *kymo_recorder_create(const struct kymo_recorder_options *opti
         return kymo_error_no_memory();
     recorder->options = *options;
     recorder->tick_ns = KYMO_TICK_NS;
-    recorder->start_ns = recorder->watermark_ns = kymo_clock_now();
+    recorder->watermark_ns = kymo_clock_now();
 
     recorder->early_tick = evtimer_new(options->loop, on_early_tick, recorder);
     struct kymo_error *err = recorder->early_tick
@@ -154,6 +154,7 @@ void kymo_recorder_add(struct kymo_recorder *recorder, struct kymo_source *sourc
 struct kymo_error *kymo_recorder_start_source(struct kymo_recorder *recorder,
                                               struct kymo_source *source)
 {
+    recorder->start_ns = recorder->start_ns ?: kymo_clock_now();
     struct kymo_error *err = source->type->start ? source->type->start(source) : NULL;
     if (err)
         remove_source(recorder, source->index);
@@ -162,6 +163,7 @@ struct kymo_error *kymo_recorder_start_source(struct kymo_recorder *recorder,
 
 struct kymo_error *kymo_recorder_start(struct kymo_recorder *recorder, struct kymo_sink *sink)
 {
+    recorder->start_ns = recorder->start_ns ?: kymo_clock_now();
     recorder->sink = sink;
     KYMO_ARRAY_FOREACH(block, &recorder->early)
         if (*block)

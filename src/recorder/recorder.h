@@ -64,6 +64,7 @@ const struct kymo_source_type *kymo_recorder_source_type(const struct kymo_recor
 struct kymo_counts kymo_recorder_counts(const struct kymo_recorder *recorder, unsigned index);
 
 /* When the recorder was created: no source has seen anything earlier. */
+/* When the first source was started. Creating them takes long, and records nothing. */
 uint64_t kymo_recorder_start_ns(const struct kymo_recorder *recorder);
 
 /* The sources' notes, in order. */

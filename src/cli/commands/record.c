@@ -129,6 +129,7 @@ static struct kymo_error *record(struct recording *recording, struct kymo_trace_
                                  int *status)
 {
     struct kymo_session *session = recording->session;
+    recording->start_ns = kymo_recorder_start_ns(session->recorder);
     struct kymo_stream_options stream = {
         .output = { .preamble = &session->preamble,
                     .catalog = kymo_recorder_catalog(session->recorder),
@@ -175,7 +176,6 @@ static struct kymo_error *run(char **operands, int *status)
     struct recording recording = {
         .sink = { .add = add, .flushed = flushed },
         .session = &session,
-        .start_ns = kymo_recorder_start_ns(session.recorder),
     };
     err = kymo_trace_file_init(&file, output_path, part_bytes || part_ns, &session.user);
     if (!err)
