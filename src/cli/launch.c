@@ -20,6 +20,8 @@ static struct {
     char oom_setting[16]; /* empty while unchanged */
 } inherited;
 
+static bool interrupted;
+
 void kymo_launch_raise_descriptor_limit(void)
 {
     getrlimit(RLIMIT_NOFILE, &inherited.files);
@@ -62,6 +64,7 @@ enum kymo_signal kymo_launch_next_signal(const struct kymo_launch *launch, int s
     if (number == SIGUSR1 || number == SIGUSR2)
         return number == SIGUSR1 ? KYMO_SIGNAL_RESUME : KYMO_SIGNAL_PAUSE;
 
+    interrupted |= number == SIGINT;
     /* The terminal signals the whole process group, so the command has had those already. */
     bool from_terminal = signal.ssi_code == SI_KERNEL && number != SIGHUP;
     if (launch->pid && !from_terminal)
@@ -271,4 +274,15 @@ int kymo_launch_status(const struct kymo_launch *launch)
     int raw = launch->wait_status;
     int status = WIFSIGNALED(raw) ? 128 + WTERMSIG(raw) : WEXITSTATUS(raw);
     return launch->timed_out && status == 128 + SIGTERM ? 0 : status;
+}
+
+void kymo_launch_share_interrupt(int status)
+{
+    if (interrupted && status == 128 + SIGINT) {
+        raise(SIGINT);
+        sigset_t signals;
+        sigemptyset(&signals);
+        sigaddset(&signals, SIGINT);
+        sigprocmask(SIG_UNBLOCK, &signals, NULL);
+    }
 }

@@ -65,5 +65,11 @@ void kymo_launch_time_out(struct kymo_launch *launch);
 /* A reaped command's status as a shell gives it: 128 + N after signal N, but 0 after that one. */
 int kymo_launch_status(const struct kymo_launch *launch);
 
+/*
+ * Call last, with kymo's exit status. If a Ctrl-C ended the command, kymo dies of it too: a shell
+ * takes a plain exit to mean that the signal was dealt with, and goes on with its loop or script.
+ */
+void kymo_launch_share_interrupt(int status);
+
 /* Puts kymo last in the OOM killer's order, where allowed. Commands do not inherit it. */
 void kymo_launch_shield_from_oom(void);

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "cli/complete.h"
 #include "cli/help.h"
+#include "cli/launch.h"
 
 /* argv[0] is the subcommand's name. */
 static struct kymo_error *run_command(const struct kymo_command *command, int argc, char **argv,
@@ -91,8 +92,10 @@ int main(int argc, char **argv)
         err = kymo_error_from_errno(errno, "cannot write to standard output");
     if (!err && kymo_shortage_count())
         fprintf(stderr, "kymo: " KYMO_SHORTAGE_FORMAT "\n", kymo_shortage_since(0));
-    if (!err)
+    if (!err) {
+        kymo_launch_share_interrupt(status);
         return status;
+    }
     kymo_say("%s", err->message);
     kymo_error_destroy(err);
     return status ? status : KYMO_EXIT_FAILURE;

@@ -1,6 +1,7 @@
 #include "cli/session.h"
 
 #include <event2/event.h>
+#include <sys/wait.h>
 
 #include "cli/command.h"
 #include "cli/reserve.h"
@@ -254,6 +255,10 @@ void kymo_session_end(struct kymo_session *session, struct kymo_error *err, int 
 
     if (!*status)
         *status = kymo_launch_status(launch);
+    /* A shell would have said so. It too says nothing of an end that was asked for. */
+    int signal = WIFSIGNALED(launch->wait_status) ? WTERMSIG(launch->wait_status) : 0;
+    if (*status == 128 + signal && signal && signal != SIGPIPE && !session->told_to_stop)
+        kymo_say("%s died of signal %d (%s)", launch->program, signal, strsignal(signal));
 }
 
 void kymo_session_summarize(const struct kymo_session *session,

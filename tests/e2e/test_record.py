@@ -189,9 +189,25 @@ def test_a_signal_reaches_the_command_and_the_trace_is_whole(number):
     recorder = start(program("kymo"), "record", "--", puppet(), stdin=subprocess.PIPE)
     recorder.send("spans=1000\n")
     recorder.wait_for("^done")
-    assert recorder.stop(number, status=128 + number).summary["spans"] == (2000, 0)
+    result = recorder.stop(number, status=-number if number == signal.SIGINT else 128 + number)
+    assert result.summary["spans"] == (2000, 0) and "died of" not in result.stderr
     trace = Trace("trace.pftrace").assert_healthy()
     assert count(trace) == 1000 and own_events(trace, "source")
+
+
+@pytest.mark.parametrize("command", ["record --sources spans", "stat"])
+def test_ctrl_c_stops_a_shells_loop(command):
+    shell = start("bash", "-c", f"for i in 1 2; do {program('kymo')} {command} -- "
+                                "sh -c 'echo ready; exec sleep 20'; done")
+    shell.wait_for("^ready")
+    os.killpg(shell.pid, signal.SIGINT)
+    assert shell.wait(-signal.SIGINT).stdout == "ready\n"
+
+
+def test_a_commands_death_is_told():
+    result = kymo("record", *SPANS, "--", "sh", "-c", "ulimit -c 0; kill -SEGV $$", status=139)
+    assert result.stderr.endswith("kymo: sh died of signal 11 (Segmentation fault)\n")
+    assert "died" not in kymo("record", *SPANS, "--", "sh", "-c", "exit 139", status=139).stderr
 
 
 def test_the_trace_is_finished_while_a_stubborn_command_runs_on():
@@ -238,7 +254,7 @@ def test_a_terminal_shows_a_status_line_and_ctrl_c_works():
     os.write(master, b"spans=600\n")
     wait_until(lambda: shows(b"1,200 events, 0 lost"), "the status line")
     os.write(master, b"\x03")
-    recorder.wait(130)
+    recorder.wait(-signal.SIGINT)
     wait_until(lambda: shows(b"kymo: next"), "the summary")
     assert screen.rindex(b"\x1b[1;23r") < screen.rindex(b"\x1b[r") < screen.index(b"kymo: recorded")
     assert count(Trace("trace.pftrace").assert_healthy()) == 600
