@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/vfs.h>
 
+#include "base/proc.h"
 #include "base/units.h"
 
 static uint64_t pid;
@@ -90,6 +91,15 @@ static struct kymo_error *resolve_cgroup(struct kymo_target *target)
     return NULL;
 }
 
+static struct kymo_error *no_process(pid_t id)
+{
+    struct kymo_task_status thread;
+    if (kymo_task_status_read(id, &thread))
+        return kymo_error_format(KYMO_ERROR_INVALID, "%d is a thread; give its process, -p %d", id,
+                                 thread.pid);
+    return kymo_error_format(KYMO_ERROR_NOT_FOUND, "there is no process %d", id);
+}
+
 static struct kymo_error *resolve_process(struct kymo_target *target)
 {
     target->kind = KYMO_TARGET_PROCESS;
@@ -98,7 +108,7 @@ static struct kymo_error *resolve_process(struct kymo_target *target)
     if (tgkill(target->pid, target->pid, 0) == 0)
         return NULL;
     if (errno == ESRCH)
-        return kymo_error_format(KYMO_ERROR_NOT_FOUND, "there is no process %d", target->pid);
+        return no_process(target->pid);
     if (geteuid() == 0)
         return NULL; /* root with few capabilities, as in a hardened service */
     return kymo_error_format(KYMO_ERROR_PERMISSION, "process %d is another user's; run with sudo",

@@ -9,6 +9,8 @@ import signal
 import struct
 import subprocess
 import termios
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -224,6 +226,12 @@ def test_the_trace_is_finished_while_a_stubborn_command_runs_on():
 def test_a_duration_ends_the_command():
     trace = record(*SPANS, "-d", "300ms", "--", "sleep", "1000")
     assert trace.value("select end_ts - start_ts from trace_bounds") >= 300e6
+
+
+def test_a_threads_id_is_told_from_its_process():
+    with ThreadPoolExecutor(1) as pool:
+        tid = pool.submit(threading.get_native_id).result()
+        assert f"give its process, -p {os.getpid()}" in kymo("record", "-p", tid, status=125).stderr
 
 
 def test_recording_a_process_ends_with_it():
