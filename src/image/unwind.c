@@ -266,6 +266,22 @@ static void guess_arm_leaf(struct walk *walk)
     }
 }
 
+/* Whether a frame pointer leads up the copied stack from a frame that ends at `cfa`. */
+static bool leads_up(const struct walk *walk, uint64_t fp, uint64_t cfa)
+{
+    uint64_t word;
+    return fp >= cfa && read_word(walk->sample, fp, &word);
+}
+
+/* Go's assembly may put rbp to other use once it has saved it, which its DWARF does not tell. */
+static void restore_go_fp(struct walk *walk)
+{
+    uint64_t cfa = walk->bases[KYMO_BASE_SP] + (uint64_t)walk->rule->cfa.offset, saved;
+    if (!leads_up(walk, walk->bases[KYMO_BASE_FP], cfa) &&
+        read_word(walk->sample, cfa - 16, &saved) && leads_up(walk, saved, cfa))
+        set_base(walk, KYMO_BASE_FP, saved);
+}
+
 static bool recover_fp(struct walk *walk)
 {
     uint64_t sp = walk->bases[KYMO_BASE_SP], offset;
@@ -380,6 +396,8 @@ size_t kymo_unwind(struct kymo_space *space, const struct kymo_stack_sample *sam
         frames[count++] = walk.frame;
         if (walk.rule == &frame_pointer_rule && walk.rules && !walk.keeps_fp)
             (walk.is_arm ? guess_arm_leaf : guess_rule)(&walk);
+        else if (walk.rule->kind == KYMO_RULE_GO)
+            restore_go_fp(&walk);
         do
             outcome = step(&walk);
         while (outcome == NEEDS_FP && recover_fp(&walk));

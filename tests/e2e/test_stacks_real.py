@@ -40,6 +40,17 @@ func main() {
 """
 
 
+# As Go's own hashes and ciphers do, this takes rbp for a register like any other.
+GO_ASSEMBLY = """
+TEXT ·count(SB), 0, $64-0
+    MOVQ $100000, BP
+again:
+    DECQ BP
+    JNE again
+    RET
+"""
+
+
 def sample(*command):
     return record("--sources", "stacks", "--", *command)
 
@@ -81,6 +92,17 @@ def test_go_is_followed_from_the_runtimes_stack_to_the_goroutines(options):
     assert count(found, ";[unwind failed];") + count(found, ";[cut];") < 0.05 * len(found)
     assert_share([sample for sample in found if ";runtime.copystack;" in sample.stack],
                  ";runtime.goexit.abi0;main.main.func1;", 0.9)
+
+
+def test_go_is_followed_out_of_assembly_that_takes_the_frame_pointer():
+    need(platform.machine() == "x86_64", "the assembly is x86-64's")
+    Path("go.mod").write_text("module main\n")
+    Path("count.s").write_text(GO_ASSEMBLY)
+    Path("main.go").write_text(
+        "package main\nfunc count()\nfunc main() { for i := 0; i < 10000; i++ { count() } }\n")
+    run(need_program("go"), "build", env={"HOME": Path.cwd()})
+    assert_share([sample for sample in samples(sample("./main")) if ";main.count" in sample.stack],
+                 ";runtime.goexit.abi0;runtime.main;main.main;main.count", 0.99)
 
 
 def test_python_says_which_option_it_lacks():
