@@ -10,7 +10,8 @@ static const char *const remedies[KYMO_ADVICE_TOPICS] = {
     [KYMO_ADVICE_PYTHON] = "Python functions are not in the stacks; run Python 3.12 or later with "
                            "-X perf, or set PYTHONPERFSUPPORT=1",
     [KYMO_ADVICE_OTHER_JIT] = "generated code has no names; have its runtime write "
-                              "/tmp/perf-PID.map (Java: jcmd PID Compiler.perfmap; .NET: "
+                              "/tmp/perf-PID.map (Java: jcmd PID Compiler.perfmap, and only then "
+                              "record with -p; .NET: "
                               "DOTNET_PerfMapEnabled=1)",
 };
 
@@ -63,7 +64,8 @@ void kymo_advice_give(const struct kymo_advice *advice, struct kymo_recorder *re
             kymo_recorder_note(recorder, "%s", remedies[i]);
     if (is_common(advice->cut, advice->stacks))
         kymo_recorder_note(recorder,
-                           "%u%% of stacks were cut; %sbuild with -fno-omit-frame-pointer",
+                           "%u%% of stacks were cut; %sbuild with frame pointers "
+                           "(-fno-omit-frame-pointer; Rust: -C force-frame-pointers=yes)",
                            (unsigned)(advice->cut * 100 / advice->stacks),
                            can_copy_more ? "raise --stack-size, or " : "");
 }
