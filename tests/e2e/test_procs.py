@@ -156,6 +156,28 @@ def test_the_commands_own_crash_fires_once(feed):
     assert [trigger.name for trigger in triggers(dump)] == ["crash"]
 
 
+def test_a_crash_names_its_thread():
+    need_root()
+    watcher = watch("--", program("procs-load"), "die", signal.SIGSEGV.value)
+    tid = int(watcher.wait_for(r"raiser (\d+)")[1])
+    dump = watcher.wait_for(r"saved (\S+)")[1]
+    watcher.send("\n")
+    watcher.wait()
+    assert Trace(dump).column("""
+        select int_value from args where key in ('debug.tid', 'debug.signal_tid')""") == [tid] * 2
+
+
+def test_a_crash_does_not_wait_for_a_slow_core_dump(guest):
+    guest.run("""
+        echo '|/bin/sleep 600' >/proc/sys/kernel/core_pattern
+        echo 1 >/proc/sys/kernel/core_pipe_limit
+        kymo watch --dir slow --after 0 --sources procs -- sh -c 'kill -SEGV $$' 2>said &
+        until grep -q saved said; do sleep 0.1; done
+    """).expect(0)
+    trigger, = triggers(*(guest.folder / "slow").glob("*.pftrace"))
+    assert trigger.detail == f"sh (pid {trigger.pid}) is dumping core"
+
+
 def test_what_is_no_crash_of_the_target_fires_nothing():
     load = program("procs-load")
     watcher = watch("--", "sh", "-c", f"{load} handle-fault; {load} die {signal.SIGKILL.value}")

@@ -12,6 +12,7 @@
 #define NO_STATUS (-1)
 #define PIDFD_LIMIT 256
 #define SETTLE_NS (100 * KYMO_MILLISECOND)
+#define CORE_WAIT_NS (500 * KYMO_MILLISECOND)
 /* Roughly what the catalog keeps for a process while a block refers to it, besides arguments. */
 #define ENTRY_BYTES 512
 
@@ -20,6 +21,9 @@ struct life {
     uint64_t track_uuid;      /* of the process */
     uint64_t begin_ns, end_ns;
     bool begin_known; /* else `begin_ns` is from /proc, and rounded down */
+    bool crash_fired;
+    pid_t crash_tid; /* or 0: the thread that took a fatal signal */
+    uint64_t crash_ns;
     int wait_status;
     int pidfd; /* or -1; only while the life is open */
     uid_t user;
@@ -52,11 +56,15 @@ static uint64_t encode_begin(const struct life *life, struct kymo_encoding *enco
 
 static void encode_end(const struct life *life, uint64_t uuid, struct kymo_writer *writer)
 {
-    struct kymo_annotation status = { "exit_code", .number = WEXITSTATUS(life->wait_status) };
+    struct kymo_annotation status[] = {
+        { "exit_code", .number = WEXITSTATUS(life->wait_status) },
+        { "signal_tid", .number = life->crash_tid },
+    };
     if (WIFSIGNALED(life->wait_status))
-        status = (struct kymo_annotation){ "signal", .number = WTERMSIG(life->wait_status) };
-    struct kymo_track_event event = { PB_TYPE_END, uuid, life->end_ns, .annotations = &status,
-                                      .annotation_count = life->wait_status != NO_STATUS };
+        status[0] = (struct kymo_annotation){ "signal", .number = WTERMSIG(life->wait_status) };
+    size_t count = life->wait_status == NO_STATUS ? 0 : life->crash_tid ? 2 : 1;
+    struct kymo_track_event event = { PB_TYPE_END, uuid, life->end_ns, .annotations = status,
+                                      .annotation_count = count };
     kymo_track_write(writer, &event);
 }
 
@@ -131,19 +139,34 @@ void kymo_lives_follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns, ui
     }
 }
 
-static void fire_crash(struct kymo_lives *lives, const struct life *life, uint64_t time_ns)
+static void fire_crash(struct kymo_lives *lives, struct life *life)
 {
+    if (!lives->crash || life->crash_fired)
+        return;
+    life->crash_fired = true;
+    bool has_died = life->wait_status != NO_STATUS && kymo_is_crash(life->wait_status);
     char detail[128];
-    snprintf(detail, sizeof(detail), "%s (pid %d) died of SIG%s", kymo_thread_name(life->main),
-             life->main->pid, sigabbrev_np(WTERMSIG(life->wait_status)));
+    snprintf(detail, sizeof(detail), "%s (pid %d) %s%s", kymo_thread_name(life->main),
+             life->main->pid, has_died ? "died of SIG" : "is dumping core",
+             has_died ? sigabbrev_np(WTERMSIG(life->wait_status)) : "");
     struct kymo_trigger trigger = {
         .rule = lives->crash,
-        .time_ns = time_ns,
+        .time_ns = life->crash_ns,
         .user = kymo_thread_process(life->main)->user,
         .pid = life->main->pid,
+        .tid = life->crash_tid,
         .detail = detail,
     };
     kymo_recorder_fire(lives->source->recorder, &trigger);
+}
+
+void kymo_lives_note_crash(struct kymo_lives *lives, pid_t pid, pid_t tid, uint64_t time_ns)
+{
+    struct life *life = follow(lives, pid, time_ns);
+    if (life && !life->crash_ns) {
+        life->crash_tid = tid;
+        life->crash_ns = time_ns;
+    }
 }
 
 void kymo_lives_note_status(struct kymo_lives *lives, pid_t pid, pid_t tid, int wait_status,
@@ -159,8 +182,10 @@ void kymo_lives_note_status(struct kymo_lives *lives, pid_t pid, pid_t tid, int 
     const struct kymo_target *target = kymo_recorder_target(lives->source->recorder);
     bool covered =
         !lives->told_statuses && target->kind == KYMO_TARGET_COMMAND && pid == target->pid;
-    if (lives->crash && kymo_is_crash(wait_status) && !covered)
-        fire_crash(lives, life, time_ns);
+    if (kymo_is_crash(wait_status) && !covered) {
+        life->crash_ns = life->crash_ns ?: time_ns;
+        fire_crash(lives, life);
+    }
 }
 
 /* Since Linux 6.15 a pidfd keeps the status of a process that has been reaped. */
@@ -217,6 +242,9 @@ static bool take_if_over(struct kymo_map_entry *slot, void *context)
 {
     struct flushing *flushing = context;
     struct life *life = slot->pointer;
+    /* A large core takes so long to write that history would no longer reach back to the crash. */
+    if (life->crash_ns && life->crash_ns + CORE_WAIT_NS < flushing->until_ns)
+        fire_crash(flushing->lives, life);
     uint64_t end_ns = kymo_process_end_ns(kymo_thread_process(life->main));
     if (!end_ns || end_ns >= flushing->until_ns)
         return false;

@@ -28,6 +28,9 @@ void kymo_lives_follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns, ui
 /* Its main thread is exiting. Unless a feed will tell the status, this tries to find it. */
 void kymo_lives_note_end(struct kymo_lives *lives, pid_t pid, uint64_t time_ns);
 
+/* This thread took the signal that the process dies of. The status follows any core dump. */
+void kymo_lives_note_crash(struct kymo_lives *lives, pid_t pid, pid_t tid, uint64_t time_ns);
+
 /* One of the process's threads has exited with this status. */
 void kymo_lives_note_status(struct kymo_lives *lives, pid_t pid, pid_t tid, int wait_status,
                             uint64_t time_ns);

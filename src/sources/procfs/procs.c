@@ -101,6 +101,9 @@ static void on_connector_event(struct procs *procs, const struct kymo_task_event
     case KYMO_TASK_USER:
         kymo_catalog_note_user(catalog, event->pid, event->user, event->time_ns);
         break;
+    case KYMO_TASK_CRASH:
+        kymo_lives_note_crash(&procs->lives, event->pid, event->tid, event->time_ns);
+        break;
     case KYMO_TASK_EXIT:
         kymo_map_remove(&procs->perf_execs, (uint64_t)event->tid);
         kymo_catalog_note_exit(catalog, event->pid, event->tid, event->time_ns);

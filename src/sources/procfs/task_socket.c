@@ -121,6 +121,9 @@ static bool parse(const struct proc_event *from, struct kymo_task_event *event)
         event->kind = KYMO_TASK_USER;
         event->user = from->event_data.id.r.ruid;
         return event->pid == event->tid;
+    case PROC_EVENT_COREDUMP:
+        event->kind = KYMO_TASK_CRASH;
+        return true;
     case PROC_EVENT_EXIT:
         event->kind = KYMO_TASK_EXIT;
         event->wait_status = (int)from->event_data.exit.exit_code;

@@ -12,6 +12,7 @@ struct kymo_task_event {
         KYMO_TASK_EXEC,
         KYMO_TASK_NAME,
         KYMO_TASK_USER,
+        KYMO_TASK_CRASH, /* the thread took a signal that dumps core, whether or not one is kept */
         KYMO_TASK_EXIT,
     } kind;
     pid_t pid, tid;

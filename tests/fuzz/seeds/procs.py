@@ -6,7 +6,7 @@ from seeds.spans import step
 RUNS = 1500
 MAX_LENGTH = 4096
 MESSAGE, TEXT, FLUSH, OVERFLOW, WATCH, MACHINE = range(1, 7)
-FORK, EXEC, USER, NAME, EXIT = 1, 2, 4, 0x200, 0x80000000
+FORK, EXEC, USER, NAME, CRASH, EXIT = 1, 2, 4, 0x200, 0x40000000, 0x80000000
 FILES = {"proc/100/task/100/x": b"", "proc/100/task/101/x": b"", "proc/102/task/102/x": b"",
          "c g/a/b/x": b""}
 WORDS = ["18446744073709551615", "-1", ") ", "/..", "\\040", "kworker/", "\nNSpid:\t"]
@@ -30,7 +30,8 @@ TEXTS = [step(TEXT, number, text, 0) for number, text in enumerate([
 SCENES = [
     [event(FORK, 1, 100, 100, 101, 100), event(FORK, 2, 100, 100, 102, 102),
      event(EXEC, 3, 102, 102), event(NAME, 4, 101, 100, name=b"\x1b[2J\xffsixteen bytes"),
-     event(USER, 5, 102, 102, 1000), step(FLUSH, 0), event(EXIT, 300, 102, 102, 11),
+     event(USER, 5, 102, 102, 1000), step(FLUSH, 0), event(CRASH, 299, 102, 102),
+     event(EXIT, 300, 102, 102, 11),
      event(FORK, 301, 101, 100, 102, 102), event(EXIT, 302, 101, 100, 0), step(FLUSH, 1)],
     [step(TEXT, 0, stat(b"kworker/0:1-events", 100), 102), (OVERFLOW, 1), step(FLUSH, 0),
      step(TEXT, 2, b"99 30 10", 0), event(EXEC, 400, 100, 100), step(FLUSH, 0)],

@@ -80,6 +80,7 @@ static void exec_in_thread(long unused)
 static void *raise_later(void *signal)
 {
     usleep(20000);
+    dprintf(STDOUT_FILENO, "raiser %d\n", gettid());
     raise(*(int *)signal);
     return NULL;
 }
