@@ -152,7 +152,8 @@ void kymo_thread_describe(const struct kymo_thread *thread, struct kymo_writer *
 
 /*
  * Writes the process tree of the entries that have changed since `*version` (0 at first) and were
- * alive at or after `from_ns`, and advances `*version`.
+ * alive at or after `from_ns`, and advances `*version`. Without `arguments`, a command line ends
+ * after its program.
  */
-void kymo_catalog_write_changes(struct kymo_catalog *catalog, uint64_t from_ns,
+void kymo_catalog_write_changes(struct kymo_catalog *catalog, uint64_t from_ns, bool arguments,
                                 struct kymo_writer *writer, uint64_t *version);

@@ -50,7 +50,7 @@ static void put_thread_track(const struct task *task, struct kymo_writer *writer
     kymo_proto_end(out, packet);
 }
 
-static void put_tree(const struct group *group, struct kymo_writer *writer)
+static void put_tree(const struct group *group, bool arguments, struct kymo_writer *writer)
 {
     const struct task *main = group->main;
     struct kymo_buffer *out = &writer->packets;
@@ -61,7 +61,8 @@ static void put_tree(const struct group *group, struct kymo_writer *writer)
     kymo_proto_int(out, PB_TREE_PROCESS_PPID, group->parent ? group->parent->main->entry.pid : 0);
     if (!group->command)
         kymo_proto_string(out, PB_TREE_PROCESS_CMDLINE, main->name);
-    for (size_t at = 0; at < group->command_size; at += strlen(group->command + at) + 1)
+    size_t end = arguments ? group->command_size : KYMO_MIN(group->command_size, 1);
+    for (size_t at = 0; at < end; at += strlen(group->command + at) + 1)
         kymo_proto_string(out, PB_TREE_PROCESS_CMDLINE, group->command + at);
     if (group->user != KYMO_USER_UNKNOWN)
         kymo_proto_uint(out, PB_TREE_PROCESS_UID, group->user);
@@ -129,11 +130,11 @@ static void gather(struct kymo_catalog *catalog, uint64_t from_ns, uint64_t vers
     KYMO_ARRAY_SORT(wanted, by_start);
 }
 
-static void put_process(struct group *group, struct kymo_writer *writer)
+static void put_process(struct group *group, bool arguments, struct kymo_writer *writer)
 {
     put_process_track(group, writer);
     if (group->command || *group->main->name) {
-        put_tree(group, writer);
+        put_tree(group, arguments, writer);
         group->written = true;
     }
 }
@@ -148,7 +149,7 @@ static void commit_unlocked(struct kymo_catalog *catalog, struct kymo_writer *wr
     pthread_mutex_lock(&catalog->lock);
 }
 
-void kymo_catalog_write_changes(struct kymo_catalog *catalog, uint64_t from_ns,
+void kymo_catalog_write_changes(struct kymo_catalog *catalog, uint64_t from_ns, bool arguments,
                                 struct kymo_writer *writer, uint64_t *version)
 {
     struct tasks wanted = { 0 };
@@ -158,7 +159,7 @@ void kymo_catalog_write_changes(struct kymo_catalog *catalog, uint64_t from_ns,
     *version = catalog->written_version = catalog->version;
     KYMO_ARRAY_FOREACH(task, &wanted) {
         if (task_is_main(*task))
-            put_process((*task)->group, writer);
+            put_process((*task)->group, arguments, writer);
         commit_unlocked(catalog, writer);
     }
     KYMO_ARRAY_FOREACH(task, &wanted) {

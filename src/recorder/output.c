@@ -34,7 +34,8 @@ void kymo_output_advance(struct kymo_output *output, uint64_t watermark_ns)
     struct kymo_writer *writer = &output->writer;
     write_clocks(output);
     if (output->options.catalog)
-        kymo_catalog_write_changes(output->options.catalog, output->options.from_ns, writer,
+        kymo_catalog_write_changes(output->options.catalog, output->options.from_ns,
+                                   !output->options.hides_arguments, writer,
                                    &output->catalog_version);
     if (watermark_ns <= output->watermark_ns)
         return;

@@ -11,7 +11,8 @@
 
 struct kymo_output_options {
     const struct kymo_preamble *preamble;
-    struct kymo_catalog *catalog; /* or NULL */
+    struct kymo_catalog *catalog; /* or NULL, and only tasks that have tracks are named */
+    bool hides_arguments;         /* of command lines */
     uint64_t limit;               /* on the trace's bytes, or 0 */
     enum kymo_compression compression;
     const struct kymo_filter *filter; /* or NULL */

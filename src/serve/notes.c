@@ -192,9 +192,12 @@ struct kymo_block *kymo_tracing_notes(struct kymo_tracing *tracing, bool stats)
 struct kymo_output_options kymo_tracing_output(struct kymo_tracing *tracing)
 {
     const Kymo__Tc__TraceConfig *config = tracing->config;
+    const struct kymo_probes *probes = tracing->probes;
     struct kymo_output_options options = {
         .preamble = &tracing->preamble,
-        .catalog = tracing->probes ? kymo_recorder_catalog(tracing->probes->recorder) : NULL,
+        .catalog =
+            probes && probes->lists_processes ? kymo_recorder_catalog(probes->recorder) : NULL,
+        .hides_arguments = !probes || !probes->lists_arguments,
         .limit = config->write_into_file ? config->max_file_size_bytes : 0,
         .compression = kymo_config_compression(config),
         .filter = tracing->filter,

@@ -59,6 +59,8 @@ static void add_procs(struct builder *builder)
                                              KYMO_PROBE_PERF };
     for (size_t i = 0; i < KYMO_COUNT(users); i++)
         if (builder->plan->sources[users[i]]) {
+            builder->probes->lists_processes = true;
+            builder->probes->lists_arguments = users[i] == KYMO_PROBE_PROCESS_STATS;
             add(builder, users[i],
                 kymo_procs_create(builder->probes->recorder, KYMO_PROCS_ANY, &builder->made));
             return;

@@ -36,7 +36,8 @@ struct kymo_probe_plan {
 struct kymo_probes {
     struct kymo_recorder *recorder;
     struct kymo_linker *linker;
-    size_t buffers[KYMO_SOURCES_MAX]; /* by source */
+    size_t buffers[KYMO_SOURCES_MAX];      /* by source */
+    bool lists_processes, lists_arguments; /* what the config asked to be told of all tasks */
     unsigned references;
 
     /* Private. */

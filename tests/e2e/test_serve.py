@@ -77,6 +77,16 @@ def test_service_events(daemon, more, count):
                                   "tracing_disabled_ns"][:count]
 
 
+@pytest.mark.parametrize("more, command", [
+    ("", None), (source("linux.perf"), "sleep"), (source("linux.process_stats"), "sleep 601")])
+def test_a_trace_tells_of_bystanders_only_what_the_config_asks(daemon, more, command):
+    bystander = start("sleep", 601)
+    daemon.client("--txt", "-c", "-", "-o", "trace",
+                  input=BUFFER + EVENTS + more + "duration_ms: 300")
+    assert healthy("trace").column("select cmdline from process where pid = ?", bystander.pid) == (
+        [command] if command else [])
+
+
 def test_ring_keeps_the_end_and_discard_the_start(daemon):
     client = daemon.begin("buffers { size_kb: 64 } "
                           "buffers { size_kb: 64 fill_policy: DISCARD name: \"b\" }"

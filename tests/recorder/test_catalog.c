@@ -71,7 +71,7 @@ static void write_changes(uint64_t *version, struct kymo_buffer *out)
     struct kymo_writer writer;
     FILE *file = fopen("/dev/null", "we");
     assert_ok(kymo_writer_init(&writer, fileno(file), "null", KYMO_COMPRESS_NONE));
-    kymo_catalog_write_changes(catalog, 0, &writer, version);
+    kymo_catalog_write_changes(catalog, 0, true, &writer, version);
     if (out)
         kymo_buffer_append(out, writer.packets.data, writer.packets.size);
     kymo_writer_deinit(&writer);
@@ -398,7 +398,7 @@ TEST(many_tasks_are_written_in_batches)
     struct kymo_writer writer;
     uint64_t version = 0;
     assert_ok(kymo_writer_init(&writer, -1, "memory", KYMO_COMPRESS_NONE));
-    kymo_catalog_write_changes(catalog, 0, &writer, &version);
+    kymo_catalog_write_changes(catalog, 0, true, &writer, &version);
     assert_ok(kymo_writer_flush(&writer));
     assert_true(writer.kept.size > 3 * KYMO_WRITER_BATCH);
     assert_true(writer.packets.capacity <= 2 * KYMO_WRITER_BATCH);
