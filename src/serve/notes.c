@@ -129,8 +129,7 @@ void kymo_tracing_stats(const struct kymo_tracing *tracing, uint32_t field, stru
         entry->size = buffer->history.limit;
         entry->bytes_written = buffer->bytes_written;
         entry->blocks_written = buffer->blocks_written;
-        entry->blocks_overwritten =
-            buffer->blocks_written - buffer->blocks_taken - kymo_store_blocks_held(buffer);
+        entry->blocks_overwritten = kymo_store_blocks_overwritten(buffer);
         entry->blocks_discarded = buffer->blocks_discarded;
         entry->patches = packets->patches;
         entry->patches_failed = packets->patches_failed;
@@ -205,6 +204,8 @@ struct kymo_output_options kymo_tracing_output(struct kymo_tracing *tracing)
         .is_window = !config->write_into_file || tracing->triggers,
     };
     /* What a ring overwrote is history, unless periodic writes were meant to keep it all. */
+    if (options.is_window)
+        options.from_ns = KYMO_MAX(options.from_ns, kymo_store_wrapped_from_ns(&tracing->store));
     for (unsigned i = 0; options.is_window && i < KYMO_SOURCE_OWN; i++)
         options.source_from_ns[i] = kymo_store_take_evicted(&tracing->store, i).until_ns;
     return options;

@@ -84,6 +84,20 @@ uint64_t kymo_store_watermark(const struct kymo_store *store)
     return watermark_of(oldest(store));
 }
 
+uint64_t kymo_store_wrapped_from_ns(const struct kymo_store *store)
+{
+    uint64_t first_ns = UINT64_MAX;
+    bool wrapped = false;
+    for (const struct kymo_store_buffer *buffer = store->buffers;
+         buffer < store->buffers + store->count; buffer++) {
+        wrapped |= kymo_store_blocks_overwritten(buffer) != 0;
+        const struct kymo_history_entry *entry;
+        TAILQ_FOREACH(entry, &buffer->history.entries, link)
+            first_ns = KYMO_MIN(first_ns, entry->block->first_ns);
+    }
+    return wrapped && first_ns != UINT64_MAX ? first_ns : 0;
+}
+
 struct kymo_evicted kymo_store_take_evicted(struct kymo_store *store, unsigned source)
 {
     struct kymo_evicted all = { 0 };
@@ -103,4 +117,9 @@ uint64_t kymo_store_blocks_held(const struct kymo_store_buffer *buffer)
     TAILQ_FOREACH(entry, &buffer->history.entries, link)
         count++;
     return count;
+}
+
+uint64_t kymo_store_blocks_overwritten(const struct kymo_store_buffer *buffer)
+{
+    return buffer->blocks_written - buffer->blocks_taken - kymo_store_blocks_held(buffer);
 }

@@ -36,7 +36,11 @@ struct kymo_block *kymo_store_take(struct kymo_store *store, uint64_t *watermark
 /* No block starts before this. UINT64_MAX when there is none. */
 uint64_t kymo_store_watermark(const struct kymo_store *store);
 
+/* When the oldest block begins, if a ring has overwritten any; else 0. */
+uint64_t kymo_store_wrapped_from_ns(const struct kymo_store *store);
+
 /* What the rings have overwritten of a source since this was last asked. */
 struct kymo_evicted kymo_store_take_evicted(struct kymo_store *store, unsigned source);
 
 uint64_t kymo_store_blocks_held(const struct kymo_store_buffer *buffer);
+uint64_t kymo_store_blocks_overwritten(const struct kymo_store_buffer *buffer);

@@ -113,6 +113,18 @@ def test_ring_keeps_the_end_and_discard_the_start(daemon):
                        "where name = 'loss'") == 20000 - len(first)
 
 
+def test_a_wrapped_ring_begins_with_its_oldest_data(daemon):
+    client = daemon.begin("buffers { size_kb: 64 }" + EVENTS)
+    producer = Producer(daemon.producers).offer()
+    writer = Writer(producer)
+    for i in range(20000):
+        writer.write(plain_instant(f"n{i}"))
+    end(client, producer)
+    trace = Trace("trace")
+    assert 0 < numbers(trace)[0] and trace.value("select start_ts from trace_bounds") == (
+        trace.value("select min(ts) from slice where name glob 'n[0-9]*'"))
+
+
 def test_file_grows_and_stops_at_its_limit(daemon):
     client = daemon.begin(BUFFER + EVENTS + "write_into_file: true file_write_period_ms: 100 "
                           "max_file_size_bytes: 100000 flush_timeout_ms: 10")
