@@ -166,10 +166,10 @@ static struct kymo_error *record(struct recording *recording, int *status)
     struct kymo_target *target = &session->target;
     struct kymo_tracing *tracing = recording->tracing;
     if (target->kind == KYMO_TARGET_COMMAND) {
-        struct kymo_error *err = kymo_tracing_prepare(tracing);
-        err = err
-                  ?: kymo_launch_fork(&session->launch, target->argv, target->environment.items,
-                                      target->environment.count, &session->user);
+        kymo_tracing_prepare(tracing);
+        struct kymo_error *err =
+            kymo_launch_fork(&session->launch, target->argv, target->environment.items,
+                             target->environment.count, &session->user);
         if (err)
             return err;
         target->pid = session->launch.pid;

@@ -27,6 +27,7 @@ struct builder {
     struct kymo_probes *probes;
     const struct kymo_probe_plan *plan;
     struct kymo_intern *warnings;
+    struct kymo_probe_sources *list;
     struct kymo_source *made; /* where a source is created */
 };
 
@@ -37,19 +38,13 @@ static void warn_of(struct kymo_intern *warnings, const char *name, struct kymo_
     kymo_error_destroy(err);
 }
 
-/* Adds the source that was just made, or warns of `err`. */
+/* Lists the source that was just made, or warns of `err`. */
 static void add(struct builder *builder, enum kymo_probe probe, struct kymo_error *err)
 {
-    struct kymo_probes *probes = builder->probes;
-    const struct kymo_probe_plan *plan = builder->plan;
-    struct kymo_source *source = KYMO_TAKE_PTR(builder->made);
     warn_of(builder->warnings, kymo_probe_names[probe].source, err);
-    if (!source)
-        return;
-    kymo_recorder_add(probes->recorder, source);
-    probes->buffers[probes->count] = kymo_config_buffer_of(plan->config, plan->sources[probe]);
-    probes->names[probes->count] = kymo_probe_names[probe].source;
-    probes->sources[probes->count++] = source;
+    if (builder->made)
+        builder->list->items[builder->list->count++] =
+            (struct kymo_probe_source){ KYMO_TAKE_PTR(builder->made), probe };
 }
 
 /* Names are needed for switches and samples even when no process_stats asks for them. */
@@ -98,7 +93,8 @@ static struct kymo_error *create_events(struct builder *builder)
     struct kymo_events_options options = { requests, set.count, false };
     /* A filter that allows switches need not allow their compact form. */
     options.has_sched = kymo_event_set_find(&set, "sched/sched_switch") &&
-                        !builder->plan->config->trace_filter && add_sched(builder);
+                        !builder->plan->config->trace_filter && !builder->plan->full_sched &&
+                        add_sched(builder);
     return kymo_events_create(builder->probes->recorder, &options, &builder->made);
 }
 
@@ -178,6 +174,14 @@ static struct kymo_error *create_stacks(struct builder *builder, const Kymo__Tc_
                ?: kymo_stacks_create(builder->probes->recorder, &options, &builder->made);
 }
 
+static void add_slow_sources(struct builder *builder)
+{
+    if (builder->plan->events.count)
+        add(builder, KYMO_PROBE_FTRACE, create_events(builder));
+    if (builder->plan->graph)
+        add(builder, KYMO_PROBE_FTRACE, create_graph(builder, builder->plan->graph));
+}
+
 static void add_sources(struct builder *builder)
 {
     const Kymo__Tc__Source *const *wanted = builder->plan->sources, *source;
@@ -185,10 +189,10 @@ static void add_sources(struct builder *builder)
     add_procs(builder);
     if ((source = wanted[KYMO_PROBE_TRACK_EVENT]))
         add(builder, KYMO_PROBE_TRACK_EVENT, create_spans(builder, source->track_event_config));
-    if (builder->plan->events.count)
-        add(builder, KYMO_PROBE_FTRACE, create_events(builder));
-    if (builder->plan->graph)
-        add(builder, KYMO_PROBE_FTRACE, create_graph(builder, builder->plan->graph));
+    struct kymo_probe_sources *slow = &builder->probes->slow;
+    for (unsigned i = 0; i < slow->count; i++)
+        builder->list->items[builder->list->count++] = slow->items[i];
+    slow->count = 0;
     if ((source = wanted[KYMO_PROBE_PERF]))
         add(builder, KYMO_PROBE_PERF, create_stacks(builder, source->perf_event_config));
     if ((source = wanted[KYMO_PROBE_SYS_STATS]) && source->sys_stats_config)
@@ -222,15 +226,30 @@ struct kymo_error *kymo_probes_create(const struct kymo_probe_plan *plan,
         kymo_probes_unref(probes);
         return err;
     }
-    add_sources(&(struct builder){ probes, plan, warnings, NULL });
+    add_slow_sources(&(struct builder){ probes, plan, warnings, &probes->slow, NULL });
     *out = probes;
     return NULL;
+}
+
+void kymo_probes_prepare(struct kymo_probes *probes, const struct kymo_probe_plan *plan,
+                         struct kymo_intern *warnings)
+{
+    add_sources(&(struct builder){ probes, plan, warnings, &probes->added, NULL });
+    for (unsigned i = 0; i < probes->added.count; i++) {
+        const struct kymo_probe_source *added = &probes->added.items[i];
+        kymo_recorder_add(probes->recorder, added->source);
+        probes->buffers[i] = kymo_config_buffer_of(plan->config, plan->sources[added->probe]);
+    }
 }
 
 void kymo_probes_unref(struct kymo_probes *probes)
 {
     if (!probes || --probes->references)
         return;
+    while (probes->slow.count) {
+        struct kymo_source *source = probes->slow.items[--probes->slow.count].source;
+        source->type->destroy(source);
+    }
     kymo_linker_destroy(probes->linker);
     kymo_recorder_destroy(probes->recorder);
     kymo_buffer_deinit(&probes->sample_event);
@@ -240,8 +259,10 @@ void kymo_probes_unref(struct kymo_probes *probes)
 struct kymo_error *kymo_probes_start(struct kymo_probes *probes, struct kymo_sink *sink,
                                      struct kymo_intern *warnings)
 {
-    for (unsigned i = 0; i < probes->count; i++)
-        warn_of(warnings, probes->names[i],
-                kymo_recorder_start_source(probes->recorder, probes->sources[i]));
+    for (unsigned i = 0; i < probes->added.count; i++) {
+        const struct kymo_probe_source *added = &probes->added.items[i];
+        warn_of(warnings, kymo_probe_names[added->probe].source,
+                kymo_recorder_start_source(probes->recorder, added->source));
+    }
     return kymo_recorder_start(probes->recorder, sink);
 }

@@ -31,6 +31,7 @@ struct kymo_probe_plan {
     const Kymo__Tc__Source *sources[KYMO_PROBES]; /* NULL where it is not wanted */
     KYMO_ARRAY(const char *) events;              /* of every linux.ftrace */
     const Kymo__Tc__Ftrace *graph;                /* the first that asks for the function graph */
+    bool full_sched;                              /* one of them turns compact_sched off */
 };
 
 struct kymo_probes {
@@ -41,17 +42,29 @@ struct kymo_probes {
     unsigned references;
 
     /* Private. */
-    struct kymo_source *sources[KYMO_SOURCES_MAX];
-    const char *names[KYMO_SOURCES_MAX];
-    unsigned count;
+    struct kymo_probe_sources {
+        struct kymo_probe_source {
+            struct kymo_source *source;
+            enum kymo_probe probe;
+        } items[KYMO_SOURCES_MAX];
+        unsigned count;
+    } slow, added; /* the first await their turn to be added to the recorder */
     struct kymo_buffer sample_event;
 };
 
-/* A source that cannot run is a warning. If the plan needs none, `*out` stays NULL. */
+/*
+ * Makes the sources that take long to make and record nothing until they start, so that a trigger
+ * need not wait for them. A source that cannot run is a warning. If the plan needs none, `*out`
+ * stays NULL.
+ */
 struct kymo_error *kymo_probes_create(const struct kymo_probe_plan *plan,
                                       const struct kymo_recorder_options *options,
                                       struct kymo_intern *warnings, struct kymo_probes **out);
 void kymo_probes_unref(struct kymo_probes *probes);
+
+/* Makes the other sources. Call it once, just before the start. */
+void kymo_probes_prepare(struct kymo_probes *probes, const struct kymo_probe_plan *plan,
+                         struct kymo_intern *warnings);
 
 struct kymo_error *kymo_probes_start(struct kymo_probes *probes, struct kymo_sink *sink,
                                      struct kymo_intern *warnings);

@@ -103,6 +103,8 @@ static struct kymo_error *plan_probe(struct kymo_tracing *tracing, enum kymo_pro
     const Kymo__Tc__Ftrace *ftrace = probe == KYMO_PROBE_FTRACE ? source->ftrace_config : NULL;
     if (ftrace && ftrace->enable_function_graph && !plan->graph)
         plan->graph = ftrace;
+    const Kymo__Tc__CompactSched *compact = ftrace ? ftrace->compact_sched : NULL;
+    plan->full_sched |= compact && compact->has_enabled && !compact->enabled;
     for (size_t i = 0; ftrace && i < ftrace->n_ftrace_events; i++)
         if (!KYMO_ARRAY_PUSH(&plan->events, ftrace->ftrace_events[i]))
             return kymo_error_no_memory();

@@ -103,15 +103,14 @@ static uint64_t on_probes_flushed(struct kymo_sink *sink, KYMO_UNUSED enum kymo_
     return KYMO_MIN(needed_ns, tracing->stream ? tracing->named_ns : time_ns);
 }
 
-struct kymo_error *kymo_tracing_prepare(struct kymo_tracing *tracing)
+void kymo_tracing_prepare(struct kymo_tracing *tracing)
 {
     if (tracing->prepared)
-        return NULL;
+        return;
     tracing->prepared = true;
     tracing->start_ns = kymo_clock_now();
-    const struct kymo_recorder_options options = { tracing->options.loop, tracing->options.target,
-                                                   NULL };
-    return kymo_probes_create(&tracing->plan, &options, &tracing->warnings, &tracing->probes);
+    if (tracing->probes)
+        kymo_probes_prepare(tracing->probes, &tracing->plan, &tracing->warnings);
 }
 
 static void arm_period(struct kymo_tracing *tracing, enum kymo_tracing_timer timer, uint32_t ms)
@@ -129,8 +128,9 @@ void kymo_tracing_start(struct kymo_tracing *tracing)
 {
     if (tracing->stage != KYMO_TRACING_CONFIGURED)
         return;
-    struct kymo_error *err = kymo_tracing_prepare(tracing);
-    if (!err && tracing->probes) {
+    kymo_tracing_prepare(tracing);
+    struct kymo_error *err = NULL;
+    if (tracing->probes) {
         tracing->sink = (struct kymo_sink){ on_probe_block, on_probes_flushed, NULL };
         err = kymo_probes_start(tracing->probes, &tracing->sink, &tracing->warnings);
         tracing->probes_run = true;
@@ -335,8 +335,11 @@ struct kymo_error *kymo_tracing_create(const struct kymo_tracing_options *option
         };
         err = kymo_tracing_request_sources(tracing, &callbacks);
     }
-    if (!err)
-        err = kymo_triggers_create(tracing, &tracing->triggers);
+    const struct kymo_recorder_options recorder = { options->loop, options->target, NULL };
+    err =
+        err ?: kymo_probes_create(&tracing->plan, &recorder, &tracing->warnings, &tracing->probes);
+    event_base_update_cache_time(options->loop);
+    err = err ?: kymo_triggers_create(tracing, &tracing->triggers);
     if (err)
         kymo_tracing_destroy(KYMO_TAKE_PTR(*out));
     else

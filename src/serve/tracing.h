@@ -119,8 +119,8 @@ struct kymo_error *kymo_tracing_clone(const struct kymo_tracing *from,
 /* Waits for a destination that is still being written. */
 void kymo_tracing_destroy(struct kymo_tracing *tracing);
 
-/* Creates the probes, which may add to a command's environment. Starting does this if need be. */
-struct kymo_error *kymo_tracing_prepare(struct kymo_tracing *tracing);
+/* Readies the probes, which may add to a command's environment. Starting does this if need be. */
+void kymo_tracing_prepare(struct kymo_tracing *tracing);
 
 /* Does nothing unless it is configured. A failure ends the session. */
 void kymo_tracing_start(struct kymo_tracing *tracing);

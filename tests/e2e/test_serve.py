@@ -12,7 +12,7 @@ from signal import SIGKILL
 import pytest
 from harness import Trace, kymo, need_root, peer, start, wait_until
 from perfetto_mock import (CONTINUES_IN_NEXT, CONTINUES_PREVIOUS, FLUSH, START, Producer, Thread,
-                           Writer, fields, padded, pb, plain_instant)
+                           Writer, fields, now, padded, pb, plain_instant)
 from serve_support import (BUFFER, EVENTS, Consumer, Daemon, answer_flush, bytecode, end, escaped,
                            source)
 from test_perfetto_stock import await_page, browser, facts, under_traced
@@ -249,6 +249,20 @@ def test_start_trigger(daemon):
     end(client, producer)
     trace = healthy("trace")
     assert (trace.value(COUNT, "step"), trace.value(COUNT, "go")) == (10, 1)
+
+
+def test_a_start_trigger_finds_the_kernels_sources_ready(daemon):
+    need_root()
+    ftrace = source("linux.ftrace", 'ftrace_config { ftrace_events: "sched/sched_switch" '
+                    "compact_sched { enabled: false } }")
+    client = daemon.begin(triggers("START_TRACING", 300) + ftrace, state="CONFIGURED")
+    assert any("trace_pipe_raw" in os.path.realpath(fd)
+               for fd in Path(f"/proc/{daemon.process.pid}/fd").iterdir())
+    fired_ns = now()
+    daemon.fire("go")
+    client.wait()
+    assert [(row.name, row.ts > fired_ns) for row in Trace("trace").rows(
+        "select name, min(ts) as ts from ftrace_event group by name")] == [("sched_switch", True)]
 
 
 @pytest.mark.parametrize("mode, file", [("STOP_TRACING", "trace"), ("CLONE_SNAPSHOT", "trace.0")])
