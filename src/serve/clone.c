@@ -48,7 +48,10 @@ void kymo_consumer_update_clone(struct kymo_consumer *consumer)
         return;
     Kymo__Cp__Clone *request = KYMO_TAKE_PTR(consumer->clone_request);
     struct kymo_error *err = from ? kymo_served_clone(consumer, from) : not_found();
-    if (!err && *request->trigger)
+    if (err) /* Perfetto's client says little of a snapshot that failed */
+        consumer->service->options.log("session %llu: cannot be cloned: %s",
+                                       (unsigned long long)consumer->clone_of, err->message);
+    else if (*request->trigger)
         kymo_tracing_add_hit(consumer->served->tracing, request->trigger, request->producer,
                              (uid_t)request->user, request->time_ns);
     reply(consumer->clone, err);

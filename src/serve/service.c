@@ -114,23 +114,39 @@ static struct kymo_error *choose_file(const struct kymo_consumer *consumer,
     return NULL;
 }
 
-static struct kymo_error *check_room(const struct kymo_service *service,
-                                     const Kymo__Tc__TraceConfig *config)
+/* A snapshot keeps its blocks while the ring goes on, so room for one is set aside at the start. */
+static uint64_t snapshot_room(const Kymo__Tc__TraceConfig *config)
+{
+    bool snaps = kymo_config_trigger_mode(config) == KYMO__TC__TRIGGERS__MODE__CLONE_SNAPSHOT;
+    return snaps ? kymo_config_memory(config) : 0;
+}
+
+static uint64_t session_room(const Kymo__Tc__TraceConfig *config)
+{
+    return kymo_config_memory(config) + snapshot_room(config);
+}
+
+/* `set_aside` is what a session has already been charged for this. */
+static struct kymo_error *check_room(const struct kymo_service *service, uint64_t needed,
+                                     uint64_t set_aside)
 {
     if (service->winding_down)
         return kymo_error_format(KYMO_ERROR_OTHER, "kymo serve is stopping");
     if (service->sessions.count == KYMO_SERVICE_SESSIONS_MAX)
         return kymo_error_format(KYMO_ERROR_LIMIT, "there are %d sessions already; end one",
                                  KYMO_SERVICE_SESSIONS_MAX);
-    uint64_t used = 0;
-    KYMO_ARRAY_FOREACH(served, &service->sessions)
-        used += kymo_config_memory((*served)->tracing->config);
-    if (kymo_config_memory(config) > service->options.memory - used)
+    uint64_t used = 0, most = service->options.memory + set_aside;
+    KYMO_ARRAY_FOREACH(served, &service->sessions) {
+        const struct kymo_tracing *tracing = (*served)->tracing;
+        used +=
+            (*served)->is_clone ? kymo_store_bytes(&tracing->store) : session_room(tracing->config);
+    }
+    uint64_t left = most - KYMO_MIN(used, most);
+    if (needed > left)
         return kymo_error_format(KYMO_ERROR_LIMIT,
-                                 "the buffers need %s and %s is left; shrink them, or raise the "
-                                 "--memory of kymo serve",
-                                 kymo_size_format(kymo_config_memory(config)).text,
-                                 kymo_size_format(service->options.memory - used).text);
+                                 "the buffers and any snapshot of them need %s and %s is left; "
+                                 "shrink them, or raise the --memory of kymo serve",
+                                 kymo_size_format(needed).text, kymo_size_format(left).text);
     return NULL;
 }
 
@@ -193,7 +209,8 @@ static struct kymo_error *enter(struct kymo_served *served, struct kymo_error *e
 struct kymo_error *kymo_served_create(struct kymo_consumer *consumer, Kymo__Tc__TraceConfig *config,
                                       int fd)
 {
-    struct kymo_error *err = kymo_config_check(config) ?: check_room(consumer->service, config);
+    struct kymo_error *err =
+        kymo_config_check(config) ?: check_room(consumer->service, session_room(config), 0);
     err = err ?: check_name(consumer->service, config->unique_session_name);
     err = err ?: choose_file(consumer, config, &fd);
     struct kymo_tracing_options options;
@@ -210,7 +227,8 @@ struct kymo_error *kymo_served_create(struct kymo_consumer *consumer, Kymo__Tc__
 
 struct kymo_error *kymo_served_clone(struct kymo_consumer *consumer, const struct kymo_served *from)
 {
-    struct kymo_error *err = check_room(consumer->service, from->tracing->config);
+    struct kymo_error *err = check_room(consumer->service, kymo_store_bytes(&from->tracing->store),
+                                        snapshot_room(from->tracing->config));
     struct kymo_tracing_options options;
     struct kymo_served *served = err ? NULL : prepare(consumer, &options);
     if (!served)

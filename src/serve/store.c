@@ -56,6 +56,14 @@ void kymo_store_add(struct kymo_store *store, size_t index, struct kymo_block *b
     kymo_history_add(&buffer->history, block, watermark_ns);
 }
 
+uint64_t kymo_store_bytes(const struct kymo_store *store)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < store->count; i++)
+        bytes += store->buffers[i].history.all.bytes;
+    return bytes;
+}
+
 static uint64_t watermark_of(const struct kymo_store_buffer *buffer)
 {
     const struct kymo_history_entry *entry = TAILQ_FIRST(&buffer->history.entries);

@@ -33,6 +33,9 @@ void kymo_store_add(struct kymo_store *store, size_t index, struct kymo_block *b
 /* Removes the oldest block of any buffer; NULL when there is none. */
 struct kymo_block *kymo_store_take(struct kymo_store *store, uint64_t *watermark_ns);
 
+/* What its blocks take up. */
+uint64_t kymo_store_bytes(const struct kymo_store *store);
+
 /* No block starts before this. UINT64_MAX when there is none. */
 uint64_t kymo_store_watermark(const struct kymo_store *store);
 

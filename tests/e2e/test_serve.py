@@ -185,6 +185,8 @@ def test_query_lists_producers_sources_and_sessions(daemon):
 @pytest.mark.parametrize("config, complaint", [
     (BUFFER + source("a", "target_buffer: 1"), "a buffer that is not there"),
     ("buffers { size_kb: 60000 }", "raise the --memory"),
+    ("buffers { size_kb: 30000 } trigger_config { trigger_mode: CLONE_SNAPSHOT "
+     'trigger_timeout_ms: 9 triggers { name: "t" } }', "need 58.6 MiB and 56.0 MiB is left"),
     (BUFFER + 'unique_session_name: "taken"', "exists already"),
     (BUFFER + 'trace_filter { bytecode: "x" }', "fails its checksum"),
     ('buffers { size_kb: 4 name: "b" } ' * 2, "two buffers are named"),
@@ -276,6 +278,20 @@ def test_stop_and_snapshot_triggers(daemon, mode, file):
     trace = healthy(file)
     assert (trace.value(COUNT, "step"), trace.value(COUNT, "go")) == (10, 1)
     assert ("STARTED" in daemon.sessions()) == (mode == "CLONE_SNAPSHOT")
+
+
+def test_a_clone_needs_room_only_for_what_it_holds():
+    daemon = Daemon("--memory", "25M")
+    snapping = daemon.begin(triggers("CLONE_SNAPSHOT"))
+    daemon.begin(BUFFER + 'unique_session_name: "named"', "plain")
+    daemon.client("--clone-by-name", "named", "-o", "clone")
+    assert os.path.getsize("clone")
+    producer = Producer(daemon.producers).offer()
+    Thread(producer).write(plain_instant("x" * 2_000_000))
+    producer.close()
+    daemon.fire("go")
+    wait_until(lambda: re.search(r"Wrote 2\d{6} bytes into trace.0", snapping.stderr), "the trace")
+    daemon.close()
 
 
 def test_no_trigger_no_trace(daemon):
