@@ -9,26 +9,30 @@
 /* In one path, as in the kernel. */
 #define LINKS_MAX 40
 
-struct kymo_error *kymo_file_read(int dir, const char *path, size_t limit, struct kymo_buffer *out)
+struct kymo_error *kymo_fd_read(int fd, const char *name, size_t limit, struct kymo_buffer *out)
 {
     out->size = 0;
-    KYMO_AUTO_CLOSE int fd = openat(dir, path, O_RDONLY | O_CLOEXEC | O_NOCTTY);
-    if (fd < 0)
-        return kymo_error_from_errno(errno, "cannot open %s", path);
-
     while (out->size <= limit) {
         uint8_t *at = kymo_buffer_reserve(out, 4096);
         if (!at)
             return kymo_error_no_memory();
         ssize_t got = TEMP_FAILURE_RETRY(read(fd, at, out->capacity - out->size - 1));
         if (got < 0)
-            return kymo_error_from_errno(errno, "cannot read %s", path);
+            return kymo_error_from_errno(errno, "cannot read %s", name);
         if (got == 0)
             return NULL;
         out->size += (size_t)got;
     }
-    return kymo_error_format(KYMO_ERROR_LIMIT, "%s is larger than the limit of %zu bytes", path,
+    return kymo_error_format(KYMO_ERROR_LIMIT, "%s is larger than the limit of %zu bytes", name,
                              limit);
+}
+
+struct kymo_error *kymo_file_read(int dir, const char *path, size_t limit, struct kymo_buffer *out)
+{
+    out->size = 0;
+    KYMO_AUTO_CLOSE int fd = openat(dir, path, O_RDONLY | O_CLOEXEC | O_NOCTTY);
+    return fd < 0 ? kymo_error_from_errno(errno, "cannot open %s", path)
+                  : kymo_fd_read(fd, path, limit, out);
 }
 
 struct kymo_error *kymo_file_write(int dir, const char *path, const char *text)

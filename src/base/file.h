@@ -9,6 +9,9 @@
 /* Replaces the contents of `out`. A file of more than `limit` bytes is an error. */
 struct kymo_error *kymo_file_read(int dir, const char *path, size_t limit, struct kymo_buffer *out);
 
+/* The same for the rest of an open file. */
+struct kymo_error *kymo_fd_read(int fd, const char *name, size_t limit, struct kymo_buffer *out);
+
 /* Replaces the contents of a file that exists, such as a setting of the kernel. */
 struct kymo_error *kymo_file_write(int dir, const char *path, const char *text);
 

@@ -51,7 +51,8 @@ static struct kymo_error *read_config(const char *path, Kymo__Tc__TraceConfig **
     KYMO_AUTO_BUFFER struct kymo_buffer contents = { 0 };
     KYMO_AUTO(kymo_intern_deinit) struct kymo_intern warnings = { 0 };
     struct kymo_error *err =
-        kymo_file_read(AT_FDCWD, is_input ? "/dev/stdin" : path, KYMO_CONFIG_BYTES_MAX, &contents);
+        is_input ? kymo_fd_read(STDIN_FILENO, name, KYMO_CONFIG_BYTES_MAX, &contents)
+                 : kymo_file_read(AT_FDCWD, path, KYMO_CONFIG_BYTES_MAX, &contents);
     if (err && err->code == KYMO_ERROR_LIMIT) {
         kymo_error_destroy(err);
         err = kymo_error_format(KYMO_ERROR_LIMIT, "%s is too long; shorten the config to %s", name,

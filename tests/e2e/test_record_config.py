@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -37,6 +38,14 @@ def test_text_binary_and_standard_input_agree():
                                "from metadata where name = 'trace_config_pbtxt'"))
     assert len(stored) == 1 and "vmstat_period_ms: 20" in stored.pop()
     assert "sys_stats" in kymo("record", "-c", "-", "--", "true", input=text).summary
+
+
+def test_standard_input_may_be_a_socket():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.sendall((BUFFER + MEMINFO).encode())
+        ours.shutdown(socket.SHUT_WR)
+        assert "sys_stats" in kymo("record", "-c", "-", "--", "true", stdin=theirs).summary
 
 
 def test_sdk_program_of_a_command():

@@ -172,6 +172,13 @@ def test_silent_producer_does_not_hold_up_the_file(daemon):
     assert healthy("trace").value(COUNT, "written in time") == 1
 
 
+def test_the_clients_notes_are_kept(daemon):
+    daemon.client("--txt", "-c", "-", "-o", "trace", "--add-note", "build=17",
+                  input=BUFFER + "duration_ms: 10")
+    assert pb((46, pb((1, "build"), (2, "17")))) in Path("trace").read_bytes()
+    assert healthy("trace").value(COUNT, "warning") == 0
+
+
 def test_query_lists_producers_sources_and_sessions(daemon):
     producer = Producer(daemon.producers, "my.program")
     producer.register("my.source")
