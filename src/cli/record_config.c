@@ -154,6 +154,8 @@ static struct kymo_error *summarize(struct recording *recording)
              kymo_size_format(tracing->totals.bytes).text);
     recording->session.preamble = tracing->preamble;
     kymo_session_summarize(&recording->session, tracing->totals.counts);
+    if (tracing->is_full)
+        kymo_say("the trace reached max_file_size_bytes, and ends there");
     return NULL;
 }
 
@@ -184,7 +186,9 @@ static struct kymo_error *record(struct recording *recording, int *status)
         return err;
 
     kymo_session_run(session);
-    session->timed_out |= tracing->stage == KYMO_TRACING_ENDED && !session->told_to_stop;
+    /* A trigger or its timeout ends the command as a duration does. A full file does not. */
+    session->timed_out |= tracing->stage == KYMO_TRACING_ENDED && !tracing->is_full &&
+                          !tracing->failure && !session->told_to_stop;
     kymo_tracing_stop(tracing, true);
     while (tracing->stage != KYMO_TRACING_ENDED)
         event_base_dispatch(session->loop);
@@ -195,6 +199,10 @@ static struct kymo_error *record(struct recording *recording, int *status)
 static struct kymo_error *create_tracing(struct recording *recording, Kymo__Tc__TraceConfig *config)
 {
     struct kymo_session *session = &recording->session;
+    if (session->duration_ns)
+        config->duration_ms = config->has_duration_ms = 0;
+    else if (session->target.kind == KYMO_TARGET_COMMAND)
+        session->duration_ns = config->duration_ms * KYMO_MILLISECOND;
     const struct kymo_tracing_options options = {
         .loop = session->loop,
         .port = recording->port,

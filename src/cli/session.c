@@ -168,6 +168,7 @@ struct kymo_error *kymo_session_init(struct kymo_session *session, char **operan
     *session = (struct kymo_session){
         .preamble = { &session->target, .labels = labels.items, .label_count = labels.count },
         .compression = (enum kymo_compression)compression,
+        .duration_ns = duration_ns,
         .signal_fd = -1,
         .process_fd = -1,
     };
@@ -225,8 +226,8 @@ struct kymo_error *kymo_session_start(struct kymo_session *session, struct kymo_
     struct kymo_error *err = kymo_recorder_start(session->recorder, sink);
     if (!err && session->launch.pid)
         err = kymo_launch_release(&session->launch, status);
-    if (duration_ns)
-        arm(session->on_deadline, duration_ns);
+    if (session->duration_ns)
+        arm(session->on_deadline, session->duration_ns);
     return err;
 }
 
@@ -248,10 +249,13 @@ void kymo_session_end(struct kymo_session *session, struct kymo_error *err, int 
     /* A command may run on for long, and the sources must not cost it anything. */
     kymo_recorder_destroy(KYMO_TAKE_PTR(session->recorder));
     struct kymo_launch *launch = &session->launch;
-    if (session->timed_out)
-        kymo_launch_time_out(launch);
-    while (!kymo_launch_reap(launch, false))
-        event_base_dispatch(session->loop);
+    while (!kymo_launch_reap(launch, false)) {
+        /* If the trace ended early, the duration may be up only now. */
+        if (session->timed_out && !launch->timed_out)
+            kymo_launch_time_out(launch);
+        else
+            event_base_dispatch(session->loop);
+    }
 
     if (!*status)
         *status = kymo_launch_status(launch);

@@ -29,6 +29,7 @@ struct kymo_session {
     struct kymo_recorder *recorder;
     struct kymo_preamble preamble;
     enum kymo_compression compression;
+    uint64_t duration_ns; /* from -d, or 0; it may be set before the start */
     struct kymo_launch launch;
     int signal_fd;                   /* from kymo_launch_prepare() */
     void (*on_child)(void *context); /* optional: any child has ended */

@@ -82,6 +82,7 @@ struct kymo_tracing {
     /* Once it has ended, of what went to the destination. */
     struct kymo_error *failure;
     struct kymo_stream_totals totals;
+    bool is_full; /* it reached max_file_size_bytes */
 
     /* Private to this folder. */
     struct kymo_tracing_options options;

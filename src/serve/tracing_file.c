@@ -8,7 +8,8 @@ void kymo_tracing_close(struct kymo_tracing *tracing)
         return;
     struct kymo_error *err = kymo_stream_finish(KYMO_TAKE_PTR(tracing->stream), &tracing->totals);
     /* Reaching max_file_size_bytes is an ordinary way to end. */
-    if (err && err->code == KYMO_ERROR_LIMIT)
+    tracing->is_full = err && err->code == KYMO_ERROR_LIMIT;
+    if (tracing->is_full)
         kymo_error_destroy(err);
     else
         tracing->failure = kymo_error_first(tracing->failure, err);

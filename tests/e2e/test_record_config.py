@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -78,6 +79,24 @@ def test_duration_ends_the_command_and_status_passes():
     trace = record_config(BUFFER + MEMINFO + "duration_ms: 100", "--", "sleep", 600)
     assert trace.value("select count(*) from counter") >= 3
     kymo("record", "-c", "config", "--", "sh", "-c", "exit 3", status=3, input="")
+
+
+def test_the_duration_option_replaces_the_configs():
+    trace = record_config(BUFFER + MEMINFO + "duration_ms: 10", "-d", "300ms", "--", "sleep", 600)
+    assert trace.value("select end_ts - start_ts from trace_bounds") >= 300e6
+
+
+@pytest.mark.parametrize("more, status", [("", 4), ("duration_ms: 3000", 0)])
+def test_a_full_file_is_told_and_the_command_runs_on(more, status):
+    Path("config").write_text(BUFFER + MEMINFO + more + " write_into_file: true "
+                              "file_write_period_ms: 100 max_file_size_bytes: 1000")
+    recorder = start(program("kymo"), "record", "-c", "config", "--", "sh", "-c", "read x; exit 4",
+                     stdin=subprocess.PIPE)
+    recorder.wait_for("reached max_file_size_bytes")
+    if not more:
+        recorder.send("\n")
+    wait_until(lambda: not recorder.alive(), "the command to end")
+    recorder.wait(status)
 
 
 def test_kernel_sources_of_a_command():
