@@ -122,6 +122,7 @@ def tables(path):
                        "(select ts from ftrace_event where name = 'sched_waking')") == 0
     return (set(trace.column("select name from counter_track where type = 'counter_track' "
                              "or name like 'cpu.times.%'")),
+            set(trace.column("select name from process_counter_track")),
             set(trace.column("select name from ftrace_event where name not null")),
             trace.value("select count(*) from cpu where processor != ''"))
 

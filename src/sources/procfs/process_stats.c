@@ -15,6 +15,9 @@ enum {
     PB_STATS_FILE = 5,
     PB_STATS_SHARED = 6,
     PB_STATS_SWAP = 7,
+    PB_STATS_LOCKED = 8,
+    PB_STATS_PEAK_RESIDENT = 9,
+    PB_STATS_OOM_ADJUSTMENT = 10,
 };
 
 /* Each open file holds a page of the kernel's. */
@@ -115,9 +118,9 @@ static void put_status(pid_t pid, struct kymo_buffer *out)
         const char *key;
         uint32_t field;
     } lines[] = {
-        { "RssFile:", PB_STATS_FILE },
-        { "RssShmem:", PB_STATS_SHARED },
-        { "VmSwap:", PB_STATS_SWAP },
+        { "RssFile:", PB_STATS_FILE },        { "RssShmem:", PB_STATS_SHARED },
+        { "VmSwap:", PB_STATS_SWAP },         { "VmLck:", PB_STATS_LOCKED },
+        { "VmHWM:", PB_STATS_PEAK_RESIDENT },
     };
     KYMO_AUTO_BUFFER struct kymo_buffer status = { 0 };
     const char *text = kymo_proc_status(pid, &status);
@@ -125,6 +128,9 @@ static void put_status(pid_t pid, struct kymo_buffer *out)
     for (size_t i = 0; i < KYMO_COUNT(lines); i++)
         if (kymo_keyed_number(text, lines[i].key, &kib))
             kymo_proto_uint(out, lines[i].field, kib);
+    char adjustment[16];
+    if (kymo_proc_read(pid, 0, "oom_score_adj", adjustment, sizeof(adjustment)))
+        kymo_proto_int(out, PB_STATS_OOM_ADJUSTMENT, strtol(adjustment, NULL, 10));
 }
 
 /* Asks the process's CPU clock, which costs a fraction of any file in /proc. */
