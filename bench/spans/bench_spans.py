@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,20 +15,23 @@ HERE = Path(__file__).parent
 BURST = 5000
 RATE = 2_000_000  # spans a second, which every tracer here can keep up with
 OFFLINE = ("unshare", "--net")  # both peers listen on the network by default
-CALLS = [  # what it is, its name in calls.h, and its text
-    ("Instant", "INSTANT", ""),
-    ("Counter", "COUNTER", ""),
-    ("Span in a category", "CATEGORY", ""),
-    ("Span with two numbers", "NUMBERS", ""),
-    ("Span with a flow", "FLOW", ""),
-    ("Async span", "ASYNC", ""),
-    ("Span with a 20-byte string", "STRING", "x" * 20),
-    ("Span with a 200-byte string", "STRING", "x" * 200),
-    ("Span with a 66-character Chinese string", "STRING", "漢" * 66),
-    ("Span with a 20-byte run-time name", "NAMED", "x" * 20),
-    ("Span with a 200-byte run-time name", "NAMED", "x" * 200),
-    ("kymo_begin() and kymo_end(), 20-byte name", "FUNCTIONS", "x" * 20),
+CALLS = [  # what it is, and its name in calls.h
+    ("Instant", "INSTANT"),
+    ("Counter", "COUNTER"),
+    ("Span in a category", "CATEGORY"),
+    ("Span with two numbers", "NUMBERS"),
+    ("Span with a flow", "FLOW"),
+    ("Async span", "ASYNC"),
 ]
+TEXT_CALLS = [  # the same, and its text
+    ("20-byte string", "STRING", "h" * 20),
+    ("200-byte string", "STRING", "h" * 200),
+    ("66-character Chinese string", "STRING", "漢" * 66),
+    ("20-byte run-time name", "NAMED", "h" * 20),
+    ("200-byte run-time name", "NAMED", "h" * 200),
+    ("kymo_begin(), 20-byte name", "FUNCTIONS", "h" * 20),
+]
+VARIETIES = {"always the same": 0, "512 in turn": 3, "never the same": 8}  # span.c's VARYING
 
 
 def build(name: str, compiler: str, *options: object) -> Path:
@@ -112,16 +115,16 @@ def bench_thread() -> Iterator[Row]:
     yield Row("Span, no recorder", ns["off"], "ns", at_most=1)
 
 
-def bench_calls() -> Iterator[Row]:
-    """Every other kind of call, on the program's thread and then with the recorder's CPU.
+def time_calls(cases: Iterable[tuple[str, str, str, int]]) -> Iterator[Row]:
+    """Each call on the program's thread, and then with the recorder's CPU.
 
     The goal is half of the best peer's time, or 1.2 times the counter readings if that is more.
     """
     tracy = build_tracy()
     bursts, rate = 200, 2_000_000
 
-    def measure(session: Lttng, label: str, call: str, text: str) -> Iterator[Row]:
-        shape = (1, bursts, rate, call, text)
+    def measure(session: Lttng, label: str, *call: object) -> Iterator[Row]:
+        shape = (1, bursts, rate, *call)
 
         def recorded(kind: str) -> Usage:
             Path("trace").unlink(missing_ok=True)
@@ -152,8 +155,19 @@ def bench_calls() -> Iterator[Row]:
                   {"LTTng": all_ns["LTTng"]}, at_most=all_ns["LTTng"] / 2)
 
     with lttng() as session:
-        for case in CALLS:
+        for case in cases:
             yield from measure(session, *case)
+
+
+def bench_calls() -> Iterator[Row]:
+    """Every other kind of call that takes no text."""
+    return time_calls((label, call, "not used", 0) for label, call in CALLS)
+
+
+def bench_texts() -> Iterator[Row]:
+    """Spans with text made at run time, which may or may not have been seen before."""
+    return time_calls((f"{label}, {variety}", call, text, varying)
+                      for label, call, text in TEXT_CALLS for variety, varying in VARIETIES.items())
 
 
 def bench_total() -> Iterator[Row]:

@@ -1,7 +1,7 @@
 /*
  * Each kind of call that span.c times, in the cheapest form that each tracer has for it. `n` is a
- * number that changes, and `text` a string that the compiler cannot see. A tracer that has nothing
- * like a call gets the nearest that keeps the same facts.
+ * number that changes, and `text` an expression for the next string, to be evaluated at most once.
+ * A tracer that has nothing like a call gets the nearest that keeps the same facts.
  */
 #pragma once
 
@@ -37,18 +37,22 @@
     SPAN(n, text);       \
     ZoneValue(n);        \
     ZoneValue((n) + 1)
-#define STRING(n, text) \
-    SPAN(n, text);      \
-    ZoneText(text, strlen(text))
-#define NAMED(n, text) \
-    SPAN(n, text);     \
-    ZoneName(text, strlen(text))
+#define STRING(n, text)        \
+    SPAN(n, text);             \
+    const char *string = text; \
+    ZoneText(string, strlen(string))
+#define NAMED(n, text)         \
+    SPAN(n, text);             \
+    const char *string = text; \
+    ZoneName(string, strlen(string))
 #define FLOW(n, text) \
     SPAN(n, text);    \
     ZoneValue(n)
 #define ASYNC FLOW
 #define CATEGORY SPAN
-#define FUNCTIONS(n, text) ZoneTransientN(zone, text, true)
+#define FUNCTIONS(n, text)     \
+    const char *string = text; \
+    ZoneTransientN(zone, string, true)
 
 #elif defined(USE_LTTNG)
 
