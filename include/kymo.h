@@ -251,31 +251,68 @@ KYMO_INLINE_ uint64_t kymo_key_(const struct kymo_gate_ *gate, uint32_t recordin
     return KYMO_CAST_(uint64_t, KYMO_LOAD_(gate->epoch)) << 32 | recording;
 }
 
+/* The fences keep a cursor's other fields from being touched outside the time it is busy. */
+KYMO_INLINE_ int kymo_cursor_enter_(struct kymo_cursor_ *cursor)
+{
+    if (__builtin_expect(KYMO_LOAD_(cursor->busy) != 0, 0))
+        return 0;
+    __atomic_store_n(&cursor->busy, 1, __ATOMIC_RELAXED);
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    return 1;
+}
+
+KYMO_INLINE_ void kymo_cursor_leave_(struct kymo_cursor_ *cursor)
+{
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+    __atomic_store_n(&cursor->busy, 0, __ATOMIC_RELAXED);
+}
+
+/* Writes a record's first word, and returns where its `payload` words go. There must be room. */
+KYMO_INLINE_ uint64_t *kymo_cursor_put_(struct kymo_cursor_ *cursor, uint32_t head,
+                                        uint32_t payload, uint64_t ticks)
+{
+    uint64_t *record = cursor->words + cursor->used;
+    cursor->used += 1 + payload;
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a cursor with room has words */
+    *record = (ticks - cursor->base) << 32 | head;
+    return record + 1;
+}
+
+KYMO_INLINE_ void kymo_cursor_publish_(const struct kymo_cursor_ *cursor)
+{
+    /* Pairs with the recorder's acquire: it sees every word that is counted. */
+    __atomic_store_n(cursor->words - 1, cursor->used, __ATOMIC_RELEASE);
+}
+
+/* Enters the thread's cursor and reads the counter, if a record can be written with no more ado. */
+KYMO_INLINE_ int kymo_cursor_ready_(const struct kymo_gate_ *gate, uint32_t recording,
+                                    uint32_t payload, uint64_t *ticks)
+{
+    struct kymo_cursor_ *cursor = &kymo_cursor_;
+    if (!kymo_cursor_enter_(cursor))
+        return 0;
+    if (__builtin_expect(cursor->key == kymo_key_(gate, recording) &&
+                             cursor->used + payload < cursor->capacity,
+                         1)) {
+        *ticks = kymo_ticks_();
+        if (__builtin_expect(*ticks - cursor->base <= UINT32_MAX, 1))
+            return 1;
+    }
+    kymo_cursor_leave_(cursor);
+    return 0;
+}
+
 /* Writes a record that has no payload. */
 KYMO_INLINE_ void kymo_put_(const struct kymo_gate_ *gate, uint32_t recording, uint32_t head)
 {
-    if (__builtin_expect(!KYMO_LOAD_(kymo_cursor_.busy), 1)) {
-        __atomic_store_n(&kymo_cursor_.busy, 1, __ATOMIC_RELAXED);
-        __atomic_signal_fence(__ATOMIC_SEQ_CST);
-        uint32_t used = kymo_cursor_.used;
-        if (__builtin_expect(kymo_cursor_.key == kymo_key_(gate, recording) &&
-                                 used < kymo_cursor_.capacity,
-                             1)) {
-            uint64_t delta = kymo_ticks_() - kymo_cursor_.base;
-            if (__builtin_expect(delta <= UINT32_MAX, 1)) {
-                uint64_t *words = kymo_cursor_.words;
-                words[used] = delta << 32 | head;
-                kymo_cursor_.used = ++used;
-                /* Pairs with the recorder's acquire: it sees every word that is counted. */
-                __atomic_store_n(words - 1, used, __ATOMIC_RELEASE);
-                head = 0;
-            }
-        }
-        __atomic_signal_fence(__ATOMIC_SEQ_CST);
-        __atomic_store_n(&kymo_cursor_.busy, 0, __ATOMIC_RELAXED);
-    }
-    if (__builtin_expect(head != 0, 0))
+    uint64_t ticks = 0;
+    if (kymo_cursor_ready_(gate, recording, 0, &ticks)) {
+        kymo_cursor_put_(&kymo_cursor_, head, 0, ticks);
+        kymo_cursor_publish_(&kymo_cursor_);
+        kymo_cursor_leave_(&kymo_cursor_);
+    } else {
         kymo_head_write_(head);
+    }
 }
 
 KYMO_INLINE_ int kymo_site_wanted_(struct kymo_site_ *site, const char *category,

@@ -277,11 +277,7 @@ __attribute__((noinline)) static void join_recording(struct kymo_cursor_ *cursor
 
 static uint64_t *put_head(struct kymo_cursor_ *cursor, uint32_t head, uint64_t ticks)
 {
-    uint64_t *record = cursor->words + cursor->used;
-    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a cursor with room has words */
-    *record = (ticks - cursor->base) << 32 | head;
-    cursor->used += 1 + kymo_record_payload_words(head);
-    return record + 1;
+    return kymo_cursor_put_(cursor, head, kymo_record_payload_words(head), ticks);
 }
 
 static void put_base(struct kymo_cursor_ *cursor, uint64_t ticks)
@@ -301,35 +297,13 @@ static void put_thread(struct kymo_cursor_ *cursor, enum kymo_note kind, uint64_
            &note, sizeof(note));
 }
 
-/* The fences keep a cursor's other fields from being touched outside the time it is busy. */
-static bool enter(struct kymo_cursor_ *cursor)
-{
-    if (KYMO_LOAD_(cursor->busy))
-        return false;
-    __atomic_store_n(&cursor->busy, 1, __ATOMIC_RELAXED);
-    atomic_signal_fence(memory_order_seq_cst);
-    return true;
-}
-
-static void leave(struct kymo_cursor_ *cursor)
-{
-    atomic_signal_fence(memory_order_seq_cst);
-    __atomic_store_n(&cursor->busy, 0, __ATOMIC_RELAXED);
-}
-
-static void publish(const struct kymo_cursor_ *cursor)
-{
-    /* As in kymo_put_(). */
-    __atomic_store_n(cursor->words - 1, cursor->used, __ATOMIC_RELEASE);
-}
-
 __attribute__((noinline)) static bool open_slowly(uint32_t head, struct kymo_slot *slot)
 {
     uint64_t key = kymo_sdk_key();
     if (!key)
         return false;
     struct kymo_cursor_ *cursor = &kymo_cursor_;
-    if (!enter(cursor) && !enter(cursor = &handler_cursor)) {
+    if (!kymo_cursor_enter_(cursor) && !kymo_cursor_enter_(cursor = &handler_cursor)) {
         count_loss();
         return false;
     }
@@ -341,7 +315,7 @@ __attribute__((noinline)) static bool open_slowly(uint32_t head, struct kymo_slo
     uint32_t words = PREAMBLE_WORDS + 1 + kymo_record_payload_words(head);
     if (cursor->used + words > cursor->capacity && !next_chunk(cursor, writer, words, ticks)) {
         drop(cursor, writer, kymo_record_kind(head));
-        leave(cursor);
+        kymo_cursor_leave_(cursor);
         return false;
     }
     if (!writer->introduced) {
@@ -357,47 +331,39 @@ __attribute__((noinline)) static bool open_slowly(uint32_t head, struct kymo_slo
 
 bool kymo_slot_open(uint32_t head, struct kymo_slot *slot)
 {
-    /* As in kymo_put_(). */
     const struct kymo_gate_ *gate = KYMO_LOAD_(kymo_gate_);
-    struct kymo_cursor_ *cursor = &kymo_cursor_;
-    if (!enter(cursor))
-        return open_slowly(head, slot);
     uint32_t recording = KYMO_LOAD_(gate->recording);
-    if (recording && cursor->key == kymo_key_(gate, recording) &&
-        cursor->used + kymo_record_payload_words(head) < cursor->capacity) {
-        uint64_t ticks = kymo_ticks_();
-        if (ticks - cursor->base <= UINT32_MAX) {
-            *slot = (struct kymo_slot){ (uint8_t *)put_head(cursor, head, ticks), cursor };
-            return true;
-        }
-    }
-    leave(cursor);
-    return open_slowly(head, slot);
+    uint64_t ticks;
+    if (!recording || !kymo_cursor_ready_(gate, recording, kymo_record_payload_words(head), &ticks))
+        return open_slowly(head, slot);
+    *slot = (struct kymo_slot){ (uint8_t *)put_head(&kymo_cursor_, head, ticks), &kymo_cursor_ };
+    return true;
 }
 
 void kymo_slot_commit(const struct kymo_slot *slot)
 {
-    publish(slot->cursor);
-    leave(slot->cursor);
+    kymo_cursor_publish_(slot->cursor);
+    kymo_cursor_leave_(slot->cursor);
 }
 
 static void retire(struct kymo_cursor_ *cursor)
 {
     struct writer *writer = writer_of(cursor);
     /* A cursor is still busy if a handler left it by longjmp or pthread_exit. */
-    bool is_sound = enter(cursor) && writer->introduced && writer->key == kymo_sdk_key();
+    bool is_sound =
+        kymo_cursor_enter_(cursor) && writer->introduced && writer->key == kymo_sdk_key();
     uint64_t ticks = is_sound ? read_ticks(writer) : 0;
     bool has_room = is_sound && (cursor->used + PREAMBLE_WORDS <= cursor->capacity ||
                                  next_chunk(cursor, writer, PREAMBLE_WORDS, ticks));
     if (has_room) {
         put_thread(cursor, KYMO_NOTE_EXIT, ticks);
-        publish(cursor);
+        kymo_cursor_publish_(cursor);
     }
     if (!has_room || !park(cursor, writer))
         abandon(writer);
     *writer = (struct writer){ 0 };
     cursor->key = 0;
-    leave(cursor);
+    kymo_cursor_leave_(cursor);
 }
 
 static void thread_exits(__attribute__((unused)) void *value)
