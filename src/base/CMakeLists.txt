@@ -1,2 +1,4 @@
 kymo_folder(PACKAGES json-c)
-target_link_libraries(kymo_base PUBLIC Threads::Threads)
+
+find_library(UNISTRING_LIBRARY unistring REQUIRED)
+target_link_libraries(kymo_base PUBLIC Threads::Threads ${UNISTRING_LIBRARY})

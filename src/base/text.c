@@ -1,94 +1,56 @@
 #include "base/text.h"
 
 #include <ctype.h>
-#include <locale.h>
-#include <pthread.h>
-#include <wchar.h>
-
-#define CHARACTER_MAX 0x10ffff /* glibc decodes higher ones too */
-
-static locale_t utf8;
-
-static void load_utf8(void)
-{
-    utf8 = newlocale(LC_CTYPE_MASK, "C.UTF-8", (locale_t)0);
-}
-
-/* Returns the locale to go back to. */
-static locale_t use_utf8(void)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_utf8);
-    return uselocale(utf8);
-}
+#include <unistr.h>
 
 /* The length of the character at `at`, or 0 if the bytes are not UTF-8. */
-static size_t decode(const uint8_t *at, size_t left, wchar_t *character)
+static size_t decode(const uint8_t *at, size_t left, ucs4_t *character)
 {
     *character = *at;
-    if (*at < 0x80)
-        return 1;
-
-    locale_t previous = use_utf8();
-    size_t length = mbrtowc(character, (const char *)at, left, &(mbstate_t){ 0 });
-    uselocale(previous);
-    return length <= 4 && *character <= CHARACTER_MAX ? length : 0;
+    int length = *at < 0x80 ? 1 : u8_mbtoucr(character, at, left);
+    return length < 0 ? 0 : (size_t)length;
 }
 
-/* Much quicker than decoding each character. It also says no to text with a NUL in it. */
-static bool is_utf8(const char *text, size_t size)
+static inline bool is_ascii(const uint8_t *text, size_t size)
 {
-    locale_t previous = use_utf8();
-    mbstate_t state = { 0 };
-    bool is_valid = true;
-    wchar_t wide[256];
-    for (size_t done = 0; is_valid && done < size; done += KYMO_COUNT(wide)) {
-        const char *at = text + done;
-        size_t count = mbsnrtowcs(wide, &at, KYMO_MIN(size - done, KYMO_COUNT(wide)),
-                                  KYMO_COUNT(wide), &state);
-        is_valid = count != (size_t)-1 && at;
-        for (size_t i = 0; is_valid && i < count; i++)
-            is_valid = wide[i] <= CHARACTER_MAX;
+    uint64_t all = 0, words[2];
+    if (size < sizeof(words)) {
+        while (size)
+            all |= text[--size];
+        return all < 0x80;
     }
-    uselocale(previous);
-    return is_valid && mbsinit(&state);
+    for (size_t done = 0; done < size; done += sizeof(words)) {
+        memcpy(words, text + KYMO_MIN(done, size - sizeof(words)), sizeof(words));
+        all |= words[0] | words[1];
+    }
+    return !(all & 0x8080808080808080);
 }
 
-size_t kymo_text_ascii_size(const void *bytes, size_t size)
+/* The first byte that is not UTF-8, or NULL. */
+static inline const uint8_t *find_invalid(const uint8_t *text, size_t size)
 {
-    const uint8_t *text = bytes;
-    size_t done = 0;
-    for (uint64_t words[2]; size - done >= sizeof(words); done += sizeof(words)) {
-        memcpy(words, text + done, sizeof(words));
-        if ((words[0] | words[1]) & 0x8080808080808080)
-            break;
-    }
-    while (done < size && text[done] < 0x80)
-        done++;
-    return done;
+    return is_ascii(text, size) ? NULL : u8_check(text, size);
+}
+
+bool kymo_text_is_utf8(struct kymo_text text)
+{
+    return !find_invalid(text.bytes, text.size);
 }
 
 void kymo_text_append_utf8(struct kymo_buffer *out, const void *bytes, size_t size)
 {
     const uint8_t *text = bytes;
-    size_t copied = 0, ascii = kymo_text_ascii_size(text, size);
-    bool is_valid = ascii == size || is_utf8((const char *)text + ascii, size - ascii);
-    for (size_t i = ascii; !is_valid && i < size;) {
-        wchar_t character;
-        size_t length = decode(text + i, size - i, &character);
-        if (!length) {
-            kymo_buffer_append(out, text + copied, i - copied);
-            kymo_buffer_append(out, "\xef\xbf\xbd", 3);
-            copied = ++i;
-        }
-        i += length;
+    for (const uint8_t *bad = find_invalid(text, size); bad; bad = u8_check(text, size)) {
+        kymo_buffer_append(out, text, (size_t)(bad - text));
+        kymo_buffer_append(out, "\xef\xbf\xbd", 3);
+        size -= (size_t)(bad + 1 - text);
+        text = bad + 1;
     }
-    if (copied < size)
-        kymo_buffer_append(out, text + copied, size - copied);
+    kymo_buffer_append(out, text, size);
 }
 
 /* C0 and C1 controls, and those that reorder the text after them. */
-static bool is_control(wchar_t c)
+static bool is_control(ucs4_t c)
 {
     return c < 0x20 || (c >= 0x7f && c < 0xa0) || (c >= 0x2028 && c <= 0x202e) ||
            (c >= 0x2066 && c <= 0x2069);
@@ -98,7 +60,7 @@ void kymo_text_append_printable(struct kymo_buffer *out, const void *bytes, size
 {
     const uint8_t *text = bytes;
     for (size_t i = 0; i < size;) {
-        wchar_t character;
+        ucs4_t character;
         size_t length = decode(text + i, size - i, &character);
         if (length && !is_control(character)) {
             kymo_buffer_append(out, text + i, length);
@@ -113,7 +75,7 @@ void kymo_text_append_json(struct kymo_buffer *out, const char *json)
 {
     const uint8_t *at = (const uint8_t *)json, *end = at + strlen(json), *copied = at;
     while (at < end) {
-        wchar_t character;
+        ucs4_t character;
         size_t length = decode(at, (size_t)(end - at), &character);
         if (!length || (character >= 0x7f && is_control(character))) {
             kymo_buffer_append(out, copied, (size_t)(at - copied));

@@ -3,8 +3,18 @@
 
 #include "base/buffer.h"
 
-/* How many of the first bytes are ASCII. */
-size_t kymo_text_ascii_size(const void *bytes, size_t size);
+/* Borrowed bytes, with no NUL after them. */
+struct kymo_text {
+    const uint8_t *bytes;
+    size_t size;
+};
+
+static inline struct kymo_text kymo_text_of(const char *string)
+{
+    return (struct kymo_text){ (const uint8_t *)string, strlen(string) };
+}
+
+bool kymo_text_is_utf8(struct kymo_text text);
 
 /* Appends `bytes` as valid UTF-8: each byte that is not becomes U+FFFD. */
 void kymo_text_append_utf8(struct kymo_buffer *out, const void *bytes, size_t size);

@@ -1,7 +1,5 @@
 #include "trace/proto.h"
 
-#include "base/text.h"
-
 void kymo_proto_end_long(struct kymo_buffer *out, size_t start)
 {
     size_t size = out->size - start, extra = kymo_varint_size(size) - 1;

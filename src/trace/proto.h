@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "base/text.h"
 #include "base/varint.h"
 
 enum kymo_wire_type {
@@ -13,7 +14,8 @@ enum kymo_wire_type {
 
 #define KYMO_PROTO_TAG(field, wire_type) ((uint32_t)(field) << 3 | (wire_type))
 
-/* These four write into room that the caller has reserved, and return where they ended. */
+/* The kymo_proto_put_ functions write into room that the caller has reserved, and return where they
+ * ended. */
 static inline uint8_t *kymo_proto_put_head(uint8_t *at, uint32_t tag, uint64_t value)
 {
     return kymo_varint_put(kymo_varint_put(at, tag), value);
@@ -24,9 +26,21 @@ static inline uint8_t *kymo_proto_put_uint(uint8_t *at, uint32_t field, uint64_t
     return kymo_proto_put_head(at, KYMO_PROTO_TAG(field, KYMO_WIRE_VARINT), value);
 }
 
+static inline uint8_t *kymo_proto_put_uuid(uint8_t *at, uint32_t field, uint64_t uuid)
+{
+    return kymo_varint_put_large(kymo_varint_put(at, KYMO_PROTO_TAG(field, KYMO_WIRE_VARINT)),
+                                 uuid);
+}
+
 static inline uint8_t *kymo_proto_put_length(uint8_t *at, uint32_t field, size_t size)
 {
     return kymo_proto_put_head(at, KYMO_PROTO_TAG(field, KYMO_WIRE_BYTES), size);
+}
+
+/* `text` must be UTF-8. */
+static inline uint8_t *kymo_proto_put_text(uint8_t *at, uint32_t field, struct kymo_text text)
+{
+    return mempcpy(kymo_proto_put_length(at, field, text.size), text.bytes, text.size);
 }
 
 static inline uint8_t *kymo_proto_put_fixed64(uint8_t *at, uint32_t field, uint64_t value)
@@ -34,6 +48,17 @@ static inline uint8_t *kymo_proto_put_fixed64(uint8_t *at, uint32_t field, uint6
     at = kymo_varint_put(at, KYMO_PROTO_TAG(field, KYMO_WIRE_FIXED64));
     memcpy(at, &value, sizeof(value));
     return at + sizeof(value);
+}
+
+/* The size of a field that holds `size` bytes. */
+static inline size_t kymo_proto_bytes_size(uint32_t field, size_t size)
+{
+    return kymo_varint_size(KYMO_PROTO_TAG(field, KYMO_WIRE_BYTES)) + kymo_varint_size(size) + size;
+}
+
+static inline size_t kymo_proto_uint_size(uint32_t field, uint64_t value)
+{
+    return kymo_varint_size(KYMO_PROTO_TAG(field, KYMO_WIRE_VARINT)) + kymo_varint_size(value);
 }
 
 static inline void kymo_proto_head(struct kymo_buffer *out, uint32_t tag, uint64_t value)

@@ -1,8 +1,9 @@
 #include "trace/sequence.h"
 
-/* Keeps ids within two bytes, and the memory of a sequence within a few hundred KiB. */
-#define NAMES_MAX 8192
-#define NAME_BYTES_MAX (256 * KYMO_KIB)
+/* One in this many of the texts that have no id is compared with the sightings, and joins them. */
+#define SIGHTING_ODDS 8
+/* After this many in a row from one place, the rest are not even hashed until one has an id. */
+#define MISSES_MAX 64
 
 static void put_clock(struct kymo_buffer *out, unsigned id)
 {
@@ -17,8 +18,8 @@ static void put_clock(struct kymo_buffer *out, unsigned id)
 
 void kymo_sequence_deinit(struct kymo_sequence *sequence)
 {
-    for (size_t i = 0; i < KYMO_COUNT(sequence->names); i++)
-        kymo_intern_deinit(&sequence->names[i]);
+    kymo_map_deinit(&sequence->ids);
+    memset(sequence->last_ids, 0, sizeof(sequence->last_ids));
 }
 
 void kymo_sequence_start(struct kymo_sequence *sequence, struct kymo_writer *writer,
@@ -46,38 +47,62 @@ void kymo_sequence_start(struct kymo_sequence *sequence, struct kymo_writer *wri
     kymo_packet_end(writer, packet);
 }
 
-bool kymo_sequence_trim(struct kymo_sequence *sequence)
+static uint64_t key_of(unsigned table, struct kymo_text text)
 {
-    for (size_t i = 0; i < KYMO_COUNT(sequence->names); i++) {
-        const struct kymo_intern *table = &sequence->names[i];
-        if (table->starts.count > NAMES_MAX || table->bytes.size > NAME_BYTES_MAX) {
-            kymo_sequence_start(sequence, sequence->writer, sequence->track_uuid);
-            return true;
-        }
-    }
-    return false;
+    return kymo_hash_bytes(text.bytes, text.size) + table;
 }
 
-uint32_t kymo_sequence_intern(struct kymo_sequence *sequence, unsigned table, const void *text,
-                              size_t size)
+static uint32_t add_text(struct kymo_sequence *sequence, uint64_t key, unsigned table,
+                         struct kymo_text text)
 {
-    bool added;
-    uint32_t id = kymo_intern_add(&sequence->names[table - 1], text, size, &added);
-    if (!id)
+    uint32_t id = ++sequence->last_ids[table];
+    if (!kymo_map_put_number(&sequence->ids, key, id))
         kymo_writer_out_of_memory(sequence->writer);
-    if (!added)
-        return id;
 
     struct kymo_buffer *out = &sequence->writer->packets;
     size_t packet = kymo_packet_begin(sequence->writer, sequence->id, 0);
     size_t data = kymo_proto_begin(out, PB_PACKET_INTERNED_DATA);
     size_t entry = kymo_proto_begin(out, table);
     kymo_proto_uint(out, PB_INTERNED_IID, id);
-    kymo_proto_text(out, PB_INTERNED_TEXT, text, size);
+    kymo_proto_text(out, PB_INTERNED_TEXT, text.bytes, text.size);
     kymo_proto_end(out, entry);
     kymo_proto_end(out, data);
     kymo_packet_end(sequence->writer, packet);
     return id;
+}
+
+uint32_t kymo_sequence_intern(struct kymo_sequence *sequence, unsigned table, const void *text,
+                              size_t size)
+{
+    uint64_t key = key_of(table, (struct kymo_text){ text, size });
+    uint32_t id = (uint32_t)kymo_map_get_number(&sequence->ids, key);
+    return id ? id : add_text(sequence, key, table, (struct kymo_text){ text, size });
+}
+
+static bool was_sighted(struct kymo_sightings *sightings, uint64_t key)
+{
+    uint32_t *slot = &sightings->hashes[key % KYMO_COUNT(sightings->hashes)], before = *slot;
+    *slot = (uint32_t)(key >> 32);
+    return *slot == before;
+}
+
+/*
+ * Sampling leaves out most texts that come only a few times, such as a request's id, which readers
+ * would have to keep. It also lets two texts that take turns in one slot both be seen twice.
+ */
+void kymo_sequence_intern_common(struct kymo_sequence *sequence, struct kymo_sightings *sightings,
+                                 unsigned table, struct kymo_text text,
+                                 struct kymo_varying_text *place)
+{
+    bool is_sampled = kymo_hash_u64(++sightings->count) % SIGHTING_ODDS == 0;
+    place->id = 0;
+    if (!is_sampled && place->misses >= MISSES_MAX)
+        return;
+    uint64_t key = key_of(table, text);
+    place->id = (uint32_t)kymo_map_get_number(&sequence->ids, key);
+    if (!place->id && is_sampled && was_sighted(sightings, key))
+        place->id = add_text(sequence, key, table, text);
+    place->misses = place->id ? 0 : place->misses + 1;
 }
 
 void kymo_stamp_init(struct kymo_stamp *stamp, const struct kymo_sequence *sequence, unsigned type,
@@ -92,18 +117,18 @@ void kymo_stamp_init(struct kymo_stamp *stamp, const struct kymo_sequence *seque
     stamp->size = (uint8_t)(at - stamp->bytes);
 }
 
-uint8_t *kymo_sequence_end_long_event(struct kymo_open_event open, const uint8_t *end)
+uint8_t *kymo_stamp_extend_far(uint8_t *packet, uint8_t *fields, const uint8_t *end)
 {
     /* What lies between the two lengths: the time, the sequence and the TrackEvent's tag. */
     uint8_t between[KYMO_STAMPED_MAX];
-    size_t between_size = (size_t)(open.fields - open.packet) - 3;
-    memcpy(between, open.packet + 2, sizeof(between));
+    size_t between_size = (size_t)(fields - packet) - 3;
+    memcpy(between, packet + 2, sizeof(between));
 
-    size_t event_size = (size_t)(end - open.fields);
+    size_t event_size = (size_t)(end - fields);
     size_t packet_size = between_size + kymo_varint_size(event_size) + event_size;
-    uint8_t *new_end = open.packet + 1 + kymo_varint_size(packet_size) + packet_size;
-    memmove(new_end - event_size, open.fields, event_size);
-    uint8_t *at = mempcpy(kymo_varint_put(open.packet + 1, packet_size), between, between_size);
+    uint8_t *new_end = packet + 1 + kymo_varint_size(packet_size) + packet_size;
+    memmove(new_end - event_size, fields, event_size);
+    uint8_t *at = mempcpy(kymo_varint_put(packet + 1, packet_size), between, between_size);
     kymo_varint_put(at, event_size);
     return new_end;
 }

@@ -3,13 +3,14 @@
  * begin takes 12 bytes and an end 10.
  *
  * An event starts as a kymo_stamp, which is best made once for an event that repeats. Intern all
- * names before an event is begun, as that may write packets.
+ * text before an event is begun, as that may write packets. A text is known by its keyed 64-bit
+ * hash, and is not kept.
  *
  * Ownership: the writer is borrowed. Threads: the writer's.
  */
 #pragma once
 
-#include "base/intern.h"
+#include "base/map.h"
 #include "trace/writer.h"
 
 /*
@@ -18,6 +19,9 @@
  */
 #define KYMO_SLICE_DEPTH_MAX 255
 
+/* Keeps ids within two bytes, and the memory of a sequence within 512 KiB. */
+#define KYMO_SEQUENCE_TEXTS_MAX 16000
+
 struct kymo_sequence {
     struct kymo_writer *writer;
     uint32_t id;
@@ -25,7 +29,14 @@ struct kymo_sequence {
 
     /* The rest is private. */
     uint64_t track_uuid;
-    struct kymo_intern names[PB_INTERNED_ANNOTATION_NAME];
+    struct kymo_map ids;                                  /* by the hash of a table and a text */
+    uint32_t last_ids[PB_INTERNED_ANNOTATION_STRING + 1]; /* by table */
+};
+
+/* A sample of the texts that were not interned. It starts zeroed, and sequences may share it. */
+struct kymo_sightings {
+    uint64_t count;
+    uint32_t hashes[4096];
 };
 
 /* The bytes that follow the time in the packet of an event with no arguments. */
@@ -44,12 +55,29 @@ void kymo_sequence_start(struct kymo_sequence *sequence, struct kymo_writer *wri
                          uint64_t track_uuid);
 void kymo_sequence_deinit(struct kymo_sequence *sequence);
 
-/* Starts afresh, and returns true, if the interned names have outgrown their limit. */
-bool kymo_sequence_trim(struct kymo_sequence *sequence);
+/* Starts afresh, and returns true, if the interned texts have outgrown their limit. */
+static inline bool kymo_sequence_trim(struct kymo_sequence *sequence)
+{
+    if (KYMO_LIKELY(sequence->ids.count <= KYMO_SEQUENCE_TEXTS_MAX))
+        return false;
+    kymo_sequence_start(sequence, sequence->writer, sequence->track_uuid);
+    return true;
+}
 
-/* `table` is PB_INTERNED_CATEGORY, PB_INTERNED_EVENT_NAME or PB_INTERNED_ANNOTATION_NAME. */
+/* `table` is PB_INTERNED_CATEGORY, _EVENT_NAME, _ANNOTATION_NAME or _ANNOTATION_STRING. */
 uint32_t kymo_sequence_intern(struct kymo_sequence *sequence, unsigned table, const void *text,
                               size_t size);
+
+/* Text that one place in a program makes at run time, and that may never come again. */
+struct kymo_varying_text {
+    uint32_t id;     /* of the latest, or 0 if it has to be written into its event */
+    uint32_t misses; /* in a row; it starts at 0 */
+};
+
+/* Finds the id of the next text from a place. A text gets one when it has come about 16 times. */
+void kymo_sequence_intern_common(struct kymo_sequence *sequence, struct kymo_sightings *sightings,
+                                 unsigned table, struct kymo_text text,
+                                 struct kymo_varying_text *place);
 
 /* `type` is a PB_TYPE_ value. An id of 0 is left out. */
 void kymo_stamp_init(struct kymo_stamp *stamp, const struct kymo_sequence *sequence, unsigned type,
@@ -68,38 +96,20 @@ static inline uint8_t *kymo_stamp_put(uint8_t *packet, const struct kymo_stamp *
     return at + size;
 }
 
-struct kymo_open_event {
-    uint8_t *packet, *fields;
-};
+/* The room that an event needs beside the fields that follow its stamp: two lengths may grow. */
+#define KYMO_EVENT_OVERHEAD_MAX (KYMO_STAMPED_MAX + 2 * KYMO_VARINT_MAX)
 
-/* Returns room for `extra` bytes of further TrackEvent fields, or NULL when out of memory. */
-static inline uint8_t *kymo_sequence_begin_event(struct kymo_sequence *sequence,
-                                                 const struct kymo_stamp *stamp, uint64_t time_ns,
-                                                 size_t extra, struct kymo_open_event *open)
+uint8_t *kymo_stamp_extend_far(uint8_t *packet, uint8_t *fields, const uint8_t *end);
+
+/*
+ * Makes a stamped packet take in the TrackEvent fields that were written after it, up to `end`.
+ * `fields` lies the stamp's `event_size` before them. Returns the packet's new end.
+ */
+static inline uint8_t *kymo_stamp_extend(uint8_t *packet, uint8_t *fields, uint8_t *end)
 {
-    /* Two lengths may have to grow. */
-    open->packet = kymo_buffer_reserve(&sequence->writer->packets,
-                                       KYMO_STAMPED_MAX + extra + 2 * KYMO_VARINT_MAX);
-    if (!open->packet)
-        return NULL;
-    uint64_t delta_ns = time_ns > sequence->time_ns ? time_ns - sequence->time_ns : 0;
-    sequence->time_ns += delta_ns;
-    uint8_t *end = kymo_stamp_put(open->packet, stamp, delta_ns);
-    open->fields = end - stamp->event_size;
+    if (KYMO_UNLIKELY(end - packet - 2 >= 0x80))
+        return kymo_stamp_extend_far(packet, fields, end);
+    packet[1] = (uint8_t)(end - packet - 2);
+    fields[-1] = (uint8_t)(end - fields);
     return end;
-}
-
-uint8_t *kymo_sequence_end_long_event(struct kymo_open_event open, const uint8_t *end);
-
-static inline void kymo_sequence_end_event(struct kymo_sequence *sequence,
-                                           struct kymo_open_event open, const uint8_t *end)
-{
-    if (KYMO_LIKELY(end - open.packet - 2 < 0x80)) {
-        open.packet[1] = (uint8_t)(end - open.packet - 2);
-        open.fields[-1] = (uint8_t)(end - open.fields);
-    } else {
-        end = kymo_sequence_end_long_event(open, end);
-    }
-    kymo_buffer_advance_to(&sequence->writer->packets, end);
-    kymo_writer_commit(sequence->writer);
 }

@@ -1,35 +1,50 @@
 #include "trace/track.h"
 
-static void describe(struct kymo_writer *writer, uint64_t uuid, uint64_t parent_uuid,
-                     const char *name, const unsigned *counter_unit)
+/* Each async span has a track, so this works out its sizes and writes in one go. */
+void kymo_track_write_descriptor(struct kymo_writer *writer,
+                                 const struct kymo_track_descriptor *track)
 {
-    struct kymo_buffer *out = &writer->packets;
-    size_t packet = kymo_packet_begin(writer, KYMO_SEQUENCE_PLAIN, 0);
-    size_t track = kymo_proto_begin(out, PB_PACKET_TRACK_DESCRIPTOR);
-    kymo_proto_uint(out, PB_TRACK_UUID, uuid);
-    kymo_proto_string(out, PB_TRACK_NAME, name);
-    if (parent_uuid)
-        kymo_proto_uint(out, PB_TRACK_PARENT_UUID, parent_uuid);
-    if (counter_unit) {
-        size_t counter = kymo_proto_begin(out, PB_TRACK_COUNTER);
-        if (*counter_unit != PB_UNIT_NONE)
-            kymo_proto_uint(out, PB_TRACK_COUNTER_UNIT, *counter_unit);
-        kymo_proto_end(out, counter);
-    }
-    kymo_proto_end(out, track);
-    kymo_packet_end(writer, packet);
+    struct kymo_text name = kymo_writer_utf8(writer, track->name);
+    size_t unit_size =
+        track->unit != PB_UNIT_NONE ? kymo_proto_uint_size(PB_TRACK_COUNTER_UNIT, track->unit) : 0;
+    size_t track_size =
+        kymo_proto_uint_size(PB_TRACK_UUID, track->uuid) +
+        kymo_proto_bytes_size(PB_TRACK_NAME, name.size) +
+        (track->parent_uuid ? kymo_proto_uint_size(PB_TRACK_PARENT_UUID, track->parent_uuid) : 0) +
+        (track->is_counter ? kymo_proto_bytes_size(PB_TRACK_COUNTER, unit_size) : 0);
+    size_t packet_size = kymo_proto_uint_size(PB_PACKET_SEQUENCE, KYMO_SEQUENCE_PLAIN) +
+                         kymo_proto_bytes_size(PB_PACKET_TRACK_DESCRIPTOR, track_size);
+    uint8_t *at = kymo_buffer_reserve(&writer->packets, 1 + KYMO_VARINT_MAX + packet_size);
+    if (!at)
+        return;
+
+    at = kymo_proto_put_length(at, PB_TRACE_PACKET, packet_size);
+    at = kymo_proto_put_uint(at, PB_PACKET_SEQUENCE, KYMO_SEQUENCE_PLAIN);
+    at = kymo_proto_put_length(at, PB_PACKET_TRACK_DESCRIPTOR, track_size);
+    at = kymo_proto_put_uuid(at, PB_TRACK_UUID, track->uuid);
+    at = kymo_proto_put_text(at, PB_TRACK_NAME, name);
+    if (track->parent_uuid)
+        at = kymo_proto_put_uuid(at, PB_TRACK_PARENT_UUID, track->parent_uuid);
+    if (track->is_counter)
+        at = kymo_proto_put_length(at, PB_TRACK_COUNTER, unit_size);
+    if (track->is_counter && unit_size)
+        at = kymo_proto_put_uint(at, PB_TRACK_COUNTER_UNIT, track->unit);
+    kymo_buffer_advance_to(&writer->packets, at);
+    kymo_writer_commit(writer);
 }
 
 void kymo_track_describe(struct kymo_writer *writer, uint64_t uuid, uint64_t parent_uuid,
                          const char *name)
 {
-    describe(writer, uuid, parent_uuid, name, NULL);
+    struct kymo_track_descriptor track = { uuid, parent_uuid, .name = kymo_text_of(name) };
+    kymo_track_write_descriptor(writer, &track);
 }
 
 void kymo_track_describe_counter(struct kymo_writer *writer, uint64_t uuid, uint64_t parent_uuid,
                                  const char *name, unsigned unit)
 {
-    describe(writer, uuid, parent_uuid, name, &unit);
+    struct kymo_track_descriptor track = { uuid, parent_uuid, kymo_text_of(name), true, unit };
+    kymo_track_write_descriptor(writer, &track);
 }
 
 static void annotate(struct kymo_buffer *out, const struct kymo_annotation *annotation)

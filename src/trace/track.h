@@ -3,11 +3,19 @@
 
 #include "trace/writer.h"
 
-/* A track of slices. A `parent_uuid` of 0 makes it global. */
+struct kymo_track_descriptor {
+    uint64_t uuid, parent_uuid; /* a parent of 0 makes it global */
+    struct kymo_text name;
+    bool is_counter;
+    unsigned unit; /* of a counter: a PB_UNIT_ value */
+};
+
+void kymo_track_write_descriptor(struct kymo_writer *writer,
+                                 const struct kymo_track_descriptor *track);
+
+/* The same for a track of slices, and for one of counter values. */
 void kymo_track_describe(struct kymo_writer *writer, uint64_t uuid, uint64_t parent_uuid,
                          const char *name);
-
-/* A track of counter values. `unit` is a PB_UNIT_ value. */
 void kymo_track_describe_counter(struct kymo_writer *writer, uint64_t uuid, uint64_t parent_uuid,
                                  const char *name, unsigned unit);
 

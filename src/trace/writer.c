@@ -36,6 +36,7 @@ void kymo_writer_deinit(struct kymo_writer *writer)
     kymo_buffer_deinit(&writer->packets);
     kymo_buffer_deinit(&writer->filtered);
     kymo_buffer_deinit(&writer->compressed);
+    kymo_buffer_deinit(&writer->mended);
     kymo_buffer_deinit(&writer->kept);
     libdeflate_free_compressor(writer->deflate);
     ZSTD_freeCCtx(writer->zstd);
@@ -189,6 +190,16 @@ struct kymo_error *kymo_writer_put_batches(struct kymo_writer *writer, struct ky
     if (!writer->failure)
         writer->failure = put(writer, batches);
     return failure_of(writer);
+}
+
+struct kymo_text kymo_writer_mend_text(struct kymo_writer *writer, struct kymo_text text)
+{
+    writer->mended.size = 0;
+    kymo_text_append_utf8(&writer->mended, text.bytes, text.size);
+    if (!writer->mended.failed)
+        return (struct kymo_text){ writer->mended.data, writer->mended.size };
+    kymo_writer_out_of_memory(writer);
+    return kymo_text_of("");
 }
 
 size_t kymo_packet_begin(struct kymo_writer *writer, uint32_t sequence, uint64_t time_ns)

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/text.h"
 #include "base/units.h"
 #include "trace/fields.h"
 #include "trace/filter.h"
@@ -44,7 +45,7 @@ struct kymo_writer {
     off_t allocated; /* the end of the disk space that was taken ahead, or 0 */
     struct libdeflate_compressor *deflate;
     struct ZSTD_CCtx_s *zstd;
-    struct kymo_buffer filtered, compressed;
+    struct kymo_buffer filtered, compressed, mended;
     struct kymo_error *failure;
     uint32_t last_sequence;
     uint64_t last_uuid;
@@ -73,6 +74,15 @@ struct kymo_error *kymo_writer_put_batches(struct kymo_writer *writer, struct ky
 static inline void kymo_writer_out_of_memory(struct kymo_writer *writer)
 {
     writer->packets.failed = true;
+}
+
+struct kymo_text kymo_writer_mend_text(struct kymo_writer *writer, struct kymo_text text);
+
+/* As kymo_proto_text() would write it, for an encoder that needs its size first. Good until the
+ * next call. */
+static inline struct kymo_text kymo_writer_utf8(struct kymo_writer *writer, struct kymo_text text)
+{
+    return KYMO_LIKELY(kymo_text_is_utf8(text)) ? text : kymo_writer_mend_text(writer, text);
 }
 
 /* A sequence id that this trace has not used. Ids below 128 save a byte in every packet. */

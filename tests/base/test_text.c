@@ -55,6 +55,8 @@ TEST(one_bad_sequence_is_found_anywhere_in_long_text)
             kymo_buffer_append(&text, pair[0], strlen(pair[0]));
             kymo_buffer_append(&expected, pair[1], strlen(pair[1]));
         }
+        assert_int_equal(kymo_text_is_utf8((struct kymo_text){ text.data, text.size }),
+                         round % KYMO_COUNT(bad) == 0);
         kymo_text_append_utf8(&out, text.data, text.size);
         assert_string_equal(kymo_buffer_text(&out), kymo_buffer_text(&expected));
     }
@@ -66,7 +68,7 @@ TEST(a_high_byte_is_seen_anywhere)
         for (size_t at = 0; at <= size; at++) {
             uint8_t text[50] = { 0 };
             text[at] = 0x80;
-            assert_int_equal(kymo_text_ascii_size(text, size), at);
+            assert_int_equal(kymo_text_is_utf8((struct kymo_text){ text, size }), at == size);
         }
     }
 }
@@ -105,6 +107,9 @@ TEST(varints_read_back_and_fail_when_cut)
         uint8_t bytes[KYMO_VARINT_MAX];
         size_t size = (size_t)(kymo_varint_put(bytes, value) - bytes);
         assert_int_equal(size, kymo_varint_size(value));
+        uint8_t same[KYMO_VARINT_MAX];
+        assert_int_equal(kymo_varint_put_large(same, value) - same, size);
+        assert_memory_equal(same, bytes, size);
 
         struct kymo_cursor whole = kymo_cursor_over(bytes, size);
         assert_int_equal(kymo_cursor_varint(&whole), value);

@@ -1,5 +1,6 @@
 """libkymo and the spans source, judged by Perfetto's engine."""
 import fcntl
+import json
 import os
 import re
 import signal
@@ -81,6 +82,35 @@ def test_categories_leave_spans_out_and_keep_the_nesting():
 def test_more_names_than_a_sequence_keeps():
     found = counts(spans(SCENES, "names", 20000))
     assert found == {"constructor": 1, "step": 20000, **{f"name {i}": 1 for i in range(20000)}}
+
+
+def test_text_is_right_however_often_it_comes():
+    count, stems = 17000, ["plain", "漢", "bad\ufffd"]
+    often = [f"{stems[i % 3]} {i % 50}" for i in range(count)]
+    seldom = [f"{stems[i // 4 % 3]} {i // 4}" for i in range(count)]
+    once = [f"{stems[i % 3]} {i:0{i % 120}}" for i in range(count)]
+    trace = spans(SCENES, "texts", count, options=["--compress", "none"])
+    values = ", ".join(f"extract_arg(s.arg_set_id, 'debug.{key}') as {key}"
+                       for key in ("i", "often", "seldom", "once"))
+    assert trace.rows(f"""select s.name, k.name as track, {values} from slice s
+                          join process_track k on k.id = track_id where dur >= 0 order by i"""
+                      ) == list(zip(often, often, range(count), often, seldom, once))
+    assert trace.rows(f"select name, category from ({OURS}) order by ts")[1:] == list(
+        zip(often, once))
+    kymo("export", "-o", "out.json", trace.path)
+    events = json.loads(Path("out.json").read_text())["traceEvents"]
+    assert [(event["name"], event["args"]["often"], event["args"]["once"]) for event in events
+            if "once" in event.get("args", ())] == list(zip(often, often, once))
+    # Each track needs its name, but most of the three other uses of it are interned.
+    assert len(re.findall(rb"\x08plain [1-4]\d", Path(trace.path).read_bytes())) < 2 * sum(
+        bool(re.fullmatch(r"plain [1-4]\d", text)) for text in often)
+
+
+def test_every_bit_of_an_async_id_counts():
+    assert spans(SCENES, "ids").rows(
+        """select category, depth, extract_arg(arg_set_id, 'debug.begun') as begun,
+                  extract_arg(arg_set_id, 'debug.ended') as ended
+           from slice where name = 'job' order by begun""") == [("web", 0, n, n) for n in range(65)]
 
 
 def test_each_site_keeps_its_own_names():

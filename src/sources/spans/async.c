@@ -20,7 +20,7 @@ struct parsed_sites {
 #define YOUNG_SPANS 256
 struct young_span {
     uint64_t key;
-    const struct kymo_async_event *begin; /* NULL in a free slot */
+    const struct kymo_timed_record *begin; /* NULL in a free slot */
 };
 
 static bool is_begin(const uint64_t *record)
@@ -30,9 +30,9 @@ static bool is_begin(const uint64_t *record)
 
 static int compare_events(const void *left, const void *right)
 {
-    const struct kymo_async_event *a = left, *b = right;
-    return a->time_ns != b->time_ns ? KYMO_COMPARE(a->time_ns, b->time_ns)
-                                    : KYMO_COMPARE(a->record, b->record);
+    const struct kymo_timed_record *a = left, *b = right;
+    return a->ticks != b->ticks ? KYMO_COMPARE(a->ticks, b->ticks)
+                                : KYMO_COMPARE(a->record, b->record);
 }
 
 static void carry(struct kymo_span_block *block, struct kymo_open_span *span)
@@ -54,14 +54,15 @@ static struct kymo_parsed_event *parse(struct parsed_sites *parsed, struct kymo_
 }
 
 static void follow(struct kymo_reducer *reducer, struct kymo_span_block *block,
-                   const struct kymo_async_event *event, uint64_t key)
+                   const struct kymo_timed_record *event, uint64_t key)
 {
     struct kymo_producer *producer = block->producer;
+    uint64_t time_ns = kymo_span_block_time(block, event->ticks);
     struct kymo_open_span *other = kymo_map_remove(&producer->async_spans, key);
     bool ends = other && is_begin(other->record) && !is_begin(event->record);
-    bool had_ended = other && !is_begin(other->record) && other->began_ns >= event->time_ns;
+    bool had_ended = other && !is_begin(other->record) && other->began_ns >= time_ns;
     if (ends) {
-        kymo_slow_check(reducer, producer, 0, other->rule, other->began_ns, event->time_ns);
+        kymo_slow_check(reducer, producer, 0, other->rule, other->began_ns, time_ns);
         if (other->serial != block->serial)
             carry(block, other);
         else
@@ -73,7 +74,7 @@ static void follow(struct kymo_reducer *reducer, struct kymo_span_block *block,
         return;
 
     struct kymo_open_span *span =
-        kymo_open_span_create(reducer, block, event->record, event->time_ns, NULL);
+        kymo_open_span_create(reducer, block, event->record, time_ns, NULL);
     if (span && !kymo_map_put(&producer->async_spans, key, span))
         kymo_open_span_close(producer, span);
 }
@@ -86,10 +87,10 @@ static void grow_up(struct kymo_reducer *reducer, struct kymo_span_block *block,
 }
 
 static void take(struct kymo_reducer *reducer, struct kymo_span_block *block,
-                 struct young_span *young, const struct kymo_async_event *event, uint64_t key)
+                 struct young_span *young, const struct kymo_timed_record *event, uint64_t key)
 {
     if (young->begin && young->key == key && !is_begin(event->record) &&
-        event->time_ns - young->begin->time_ns < reducer->slow_ns) {
+        event->ticks - young->begin->ticks < reducer->slow_ticks) {
         young->begin = NULL;
         return;
     }
@@ -103,11 +104,11 @@ static void take(struct kymo_reducer *reducer, struct kymo_span_block *block,
 
 void kymo_async_reduce(struct kymo_reducer *reducer, struct kymo_span_block *block)
 {
-    struct kymo_async_event *events = reducer->async_events.items;
+    struct kymo_timed_record *events = reducer->async_events.items;
     size_t count = reducer->async_events.count, sorted = 1;
     if (!count)
         return;
-    while (sorted < count && events[sorted - 1].time_ns <= events[sorted].time_ns)
+    while (sorted < count && events[sorted - 1].ticks <= events[sorted].ticks)
         sorted++;
     if (sorted < count)
         qsort(events, count, sizeof(*events), compare_events);
@@ -120,7 +121,7 @@ void kymo_async_reduce(struct kymo_reducer *reducer, struct kymo_span_block *blo
         if (!values)
             continue;
         uint64_t key = kymo_async_key(values);
-        take(reducer, block, &young[key % YOUNG_SPANS], event, key);
+        take(reducer, block, &young[kymo_head_slot((uint32_t)key, YOUNG_SPANS)], event, key);
     }
     for (size_t i = 0; i < YOUNG_SPANS; i++)
         grow_up(reducer, block, &young[i]);

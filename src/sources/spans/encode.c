@@ -29,8 +29,8 @@ static void reconcile(struct kymo_span_encoder *encoder, struct kymo_shown_lane 
             shown = shown->parent;
         }
     }
-    kymo_encode_cuts(encoder, lane, kymo_open_span_depth(lane->top) - kymo_open_span_depth(shown),
-                     0, "kymo.end_lost");
+    kymo_encode_cuts(lane, kymo_open_span_depth(lane->top) - kymo_open_span_depth(shown), 0,
+                     "kymo.end_lost");
     while (count)
         kymo_encode_open_span(encoder, lane, missing[--count], segment->first_ns);
 }
@@ -69,7 +69,7 @@ static struct kymo_shown_lane *open_lane(struct kymo_span_encoder *encoder,
     union left_open left = { kymo_map_get_number(&encoder->left_open, uuid) };
     if (left.number && left.time_us <= segment->first_ns / KYMO_MICROSECOND) {
         kymo_map_remove(&encoder->left_open, uuid);
-        kymo_encode_cuts(encoder, lane, left.count, segment->first_ns - 1, "kymo.ended_by_exec");
+        kymo_encode_cuts(lane, left.count, segment->first_ns - 1, "kymo.ended_by_exec");
     }
     return lane;
 }
@@ -139,6 +139,7 @@ static void encode(void *state, const struct kymo_block *block, struct kymo_enco
     struct kymo_span_encoder *encoder = state;
     encoder->encoding = encoding;
     encoder->block = (const struct kymo_span_block *)block;
+    encoder->process_hash = kymo_hash_u64(encoder->block->process->track_uuid);
     restore_async(encoder);
     KYMO_ARRAY_FOREACH(segment, &encoder->block->segments)
         if (!write_segment(encoder, segment))
@@ -160,7 +161,6 @@ static void finish(void *state, KYMO_UNUSED struct kymo_encoding *encoding)
     kymo_map_deinit(&encoder->counter_tracks);
     kymo_map_deinit(&encoder->left_open);
     kymo_map_deinit(&encoder->first_serials);
-    kymo_buffer_deinit(&encoder->text);
 }
 
 const struct kymo_block_type kymo_span_block_type = {

@@ -24,14 +24,18 @@ struct kymo_shown_lane {
 struct kymo_form {
     uint64_t key; /* the lane's generation, the site and the kind; or 0 */
     struct kymo_stamp stamp;
-    uint32_t kind, category, arg_names[KYMO_ARGS_MAX];
-    uint64_t counter_uuid;
+    uint32_t kind, arg_names[KYMO_ARGS_MAX];
+    bool lacks_name; /* the event needs one, and the stamp has none */
+    bool varies;     /* the next event of its site may differ in what follows */
+    struct kymo_varying_text name, strings[KYMO_ARGS_MAX];
+    uint64_t track_uuid; /* of a counter or an async span, else 0 */
     struct kymo_parsed_event event;
 };
 
 struct kymo_span_encoder {
     struct kymo_encoding *encoding;
     const struct kymo_span_block *block;
+    uint64_t process_hash; /* of the block's */
     struct kymo_map lanes;
     KYMO_ARRAY(struct kymo_shown_lane *)
     spare_lanes;                       /* reused, for low sequence ids take one byte */
@@ -39,7 +43,7 @@ struct kymo_span_encoder {
     struct kymo_map left_open;         /* by track */
     struct kymo_map first_serials;     /* of each stream's first block here */
     struct kymo_shown_lane async_lane; /* for async spans that began before the window */
-    struct kymo_buffer text;           /* the string at hand, as UTF-8 */
+    struct kymo_sightings sightings;
     uint32_t last_generation;
     struct kymo_cached_stamp {
         uint64_t key; /* a lane's generation and a record's head */
@@ -53,19 +57,20 @@ struct kymo_span_encoder {
 bool kymo_form_init(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
                     struct kymo_form *form, const uint64_t *record);
 
-/* Gives a form the ids of its event's names. With `has_ids`, only the event's own name is new. */
+/* Fills a form that has its kind and event. */
 void kymo_form_fill(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
-                    struct kymo_form *form, bool has_ids);
+                    struct kymo_form *form);
 
-/* The uuid of an async event's track, which it describes if need be. */
-uint64_t kymo_form_async_track(struct kymo_span_encoder *encoder, struct kymo_form *form);
+/* Brings a form that `varies` up to date with another event of its site. */
+void kymo_form_update(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
+                      struct kymo_form *form);
 
 void kymo_encode_records(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
                          const struct kymo_segment *segment);
 
 /* Ends spans whose own ends will not come, and says why in `mark`. */
-void kymo_encode_cuts(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
-                      uint64_t count, uint64_t time_ns, const char *mark);
+void kymo_encode_cuts(struct kymo_shown_lane *lane, uint64_t count, uint64_t time_ns,
+                      const char *mark);
 
 /* Begins a span whose own begin is not in this trace, no later than `by_ns`. */
 void kymo_encode_open_span(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,

@@ -113,7 +113,7 @@ bool kymo_record_parse(const uint64_t *record, struct kymo_sites *sites,
     struct kymo_cursor payload = kymo_record_payload(record);
     uint32_t site = kymo_record_site(*record);
     out->async_id = out->name_hash = 0;
-    out->has_own_name = false;
+    out->has_own_name = !site;
     return (site ? read_site(sites, site, out) : read_description(&payload, out)) &&
            kymo_values_read(payload, out);
 }

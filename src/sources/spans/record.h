@@ -11,17 +11,8 @@
 
 #include "base/cursor.h"
 #include "base/hash.h"
+#include "base/text.h"
 #include "shm/protocol.h"
-
-struct kymo_text {
-    const uint8_t *bytes;
-    size_t size;
-};
-
-static inline struct kymo_text kymo_text_of(const char *string)
-{
-    return (struct kymo_text){ (const uint8_t *)string, strlen(string) };
-}
 
 struct kymo_parsed_arg {
     uint8_t type; /* a kymo_arg_type */
@@ -38,7 +29,7 @@ static inline bool kymo_arg_is_annotation(const struct kymo_parsed_arg *arg)
 struct kymo_parsed_event {
     struct kymo_text category, name; /* a name made at run time has replaced the site's */
     uint64_t async_id, name_hash;    /* the hash is 0 until it is needed */
-    bool has_own_name;
+    bool has_own_name;               /* its site does not settle its name */
     size_t count;
     struct kymo_parsed_arg args[KYMO_ARGS_MAX];
 };
@@ -76,17 +67,18 @@ static inline struct kymo_text kymo_text_read(struct kymo_cursor *cursor)
 KYMO_ALWAYS_INLINE bool kymo_values_read(struct kymo_cursor payload,
                                          struct kymo_parsed_event *event)
 {
-    for (struct kymo_parsed_arg *arg = event->args; arg < event->args + event->count; arg++) {
-        if (arg->type == KYMO_ARG_STRING || arg->type == KYMO_ARG_NAME)
-            arg->text = kymo_text_read(&payload);
-        else
-            arg->bits = kymo_cursor_u64(&payload);
+    const struct kymo_parsed_arg *end = event->args + event->count;
+    for (struct kymo_parsed_arg *arg = event->args; arg < end; arg++) {
         if (arg->type == KYMO_ARG_NAME) {
-            event->name = arg->text;
+            event->name = kymo_text_read(&payload);
             event->name_hash = 0;
             event->has_own_name = true;
+        } else if (arg->type == KYMO_ARG_STRING) {
+            arg->text = kymo_text_read(&payload);
         } else if (arg->type == KYMO_ARG_ID) {
-            event->async_id = arg->bits;
+            event->async_id = kymo_cursor_u64(&payload);
+        } else {
+            arg->bits = kymo_cursor_u64(&payload);
         }
     }
     return !payload.failed;
@@ -98,18 +90,24 @@ KYMO_ALWAYS_INLINE bool kymo_record_reparse(const uint64_t *record, struct kymo_
     return kymo_values_read(kymo_record_payload(record), event);
 }
 
-/* What tells an async span from the others of its process. */
+static inline bool kymo_kind_is_async(uint32_t kind)
+{
+    return kind == KYMO_EVENT_ASYNC_BEGIN || kind == KYMO_EVENT_ASYNC_END;
+}
+
+/* What tells an async span from the others of its process. Near ids give near keys, which compress.
+ */
 static inline uint64_t kymo_async_key(struct kymo_parsed_event *event)
 {
     if (!event->name_hash)
         event->name_hash = kymo_hash_bytes(event->name.bytes, event->name.size);
-    return event->name_hash ^ kymo_hash_u64(event->async_id);
+    return event->name_hash + event->async_id + kymo_hash_u64(event->async_id >> 32);
 }
 
 /* The text that is the payload of a note. */
 struct kymo_text kymo_note_text(const uint64_t *record);
 
-/* Spreads records' heads, or sites, over a cache whose number of slots is a power of two. */
+/* Spreads heads, sites or the low halves of keys over a cache of a power of two of slots. */
 static inline uint32_t kymo_head_slot(uint32_t head, uint32_t slots)
 {
     return head * 0x9e3779b1U / (UINT32_MAX / slots + 1);
@@ -118,6 +116,14 @@ static inline uint32_t kymo_head_slot(uint32_t head, uint32_t slots)
 static inline size_t kymo_record_words(uint64_t record)
 {
     return 1 + (size_t)kymo_record_payload_words(record);
+}
+
+/* Another thread wrote the records, and finding each has to wait for the one before. */
+static inline void kymo_records_prefetch(const uint64_t *record)
+{
+    const uintptr_t ahead = 1024, cache_line = 64;
+    for (size_t at = 0; at < kymo_record_words(*record) * sizeof(*record); at += cache_line)
+        __builtin_prefetch((const void *)((uintptr_t)record + ahead + at));
 }
 
 static inline bool kymo_record_is_note(uint64_t record, enum kymo_note note)

@@ -8,23 +8,20 @@
 
 #include "sources/spans/producer.h"
 
-/* A span that began in the records being scanned. */
-struct kymo_frame {
+/* A record of the block being reduced, and when it was written. */
+struct kymo_timed_record {
     const uint64_t *record;
     uint64_t ticks;
-};
-
-struct kymo_async_event {
-    const uint64_t *record;
-    uint64_t time_ns;
 };
 
 struct kymo_reducer {
     struct kymo_source *source;
     uint64_t slow_ns;     /* the shortest duration of a slow= rule, or UINT64_MAX */
     uint64_t last_serial; /* of lanes and blocks */
-    struct kymo_frame frames[KYMO_SPAN_DEPTH_MAX];
-    KYMO_ARRAY(struct kymo_async_event) async_events; /* of the block being reduced */
+    uint64_t slow_ticks;  /* in the block being reduced, a shorter span fires no rule */
+    struct kymo_timed_record
+        frames[KYMO_SPAN_DEPTH_MAX];                   /* the open spans of the run being scanned */
+    KYMO_ARRAY(struct kymo_timed_record) async_events; /* of the block being reduced */
 };
 
 /* Marks the rules that it watches. */

@@ -15,7 +15,6 @@ struct scan {
     struct kymo_segment segment; /* the one being scanned */
     uint32_t depth;              /* of the reducer's frames, which lie on the lane's stack */
     uint32_t hidden_depth;       /* no frame from this one up is hidden */
-    uint64_t slow_ticks;         /* a shorter span fires no rule */
 };
 
 pid_t kymo_lane_tid(const struct kymo_lane *lane)
@@ -91,7 +90,7 @@ static bool close_segment(struct scan *scan, const uint64_t *at, enum kymo_segme
     struct kymo_lane *lane = scan->lane;
     bool kept = true;
     for (uint32_t i = 0; i < scan->depth; i++) {
-        const struct kymo_frame *frame = &scan->reducer->frames[i];
+        const struct kymo_timed_record *frame = &scan->reducer->frames[i];
         struct kymo_open_span *span =
             kymo_open_span_create(scan->reducer, scan->block, frame->record,
                                   kymo_span_block_time(scan->block, frame->ticks), lane->top);
@@ -119,10 +118,10 @@ static bool pop(struct scan *scan, bool is_seen)
         lane->excess--;
         record = &lost_begin;
     } else if (scan->depth) {
-        const struct kymo_frame *frame = &scan->reducer->frames[--scan->depth];
+        const struct kymo_timed_record *frame = &scan->reducer->frames[--scan->depth];
         scan->hidden_depth = KYMO_MIN(scan->hidden_depth, scan->depth);
         record = frame->record;
-        if (scan->lane->ticks - frame->ticks >= scan->slow_ticks) {
+        if (scan->lane->ticks - frame->ticks >= scan->reducer->slow_ticks) {
             rule = kymo_slow_rule(scan->reducer, scan->producer->sites, record);
             began_ns = kymo_span_block_time(scan->block, frame->ticks);
         }
@@ -170,7 +169,7 @@ static bool push(struct scan *scan, const uint64_t *record)
         scan->lane->excess++;
         return false;
     }
-    scan->reducer->frames[scan->depth++] = (struct kymo_frame){ record, scan->lane->ticks };
+    scan->reducer->frames[scan->depth++] = (struct kymo_timed_record){ record, scan->lane->ticks };
     if (kymo_record_kind(*record) == KYMO_HIDDEN_BEGIN_)
         scan->hidden_depth = scan->depth;
     return true;
@@ -290,6 +289,13 @@ static bool take_note(struct scan *scan, uint64_t *record, const uint64_t *end)
     }
 }
 
+/* False when out of memory. */
+static inline bool note_async(struct scan *scan, const uint64_t *record, uint64_t ticks)
+{
+    return KYMO_ARRAY_PUSH(&scan->reducer->async_events,
+                           (struct kymo_timed_record){ record, ticks });
+}
+
 /* False if the record is garbage. */
 static bool take_record(struct scan *scan, uint64_t *record, const uint64_t *end)
 {
@@ -314,22 +320,20 @@ static bool take_record(struct scan *scan, uint64_t *record, const uint64_t *end
     } else {
         counts->events += !is_bare;
     }
-    return (kind != KYMO_EVENT_ASYNC_BEGIN && kind != KYMO_EVENT_ASYNC_END) ||
-           KYMO_ARRAY_PUSH(&scan->reducer->async_events,
-                           (struct kymo_async_event){ record, time_of(scan) });
+    return !kymo_kind_is_async(kind) || note_async(scan, record, scan->lane->ticks);
 }
 
-/* Takes spans, instants and counters, which are nearly all there is, up to any other record. */
+/* Takes the events that need nothing special, which are nearly all, up to any other record. */
 static uint64_t *take_plain(struct scan *scan, uint64_t *start, const uint64_t *end)
 {
     if (scan->lane->excess || !scan->lane->id)
         return start;
-    struct kymo_frame *frames = scan->reducer->frames, *top = frames + scan->depth;
-    const struct kymo_frame *floor = frames + scan->hidden_depth;
-    const struct kymo_frame *ceiling = frames + KYMO_SPAN_DEPTH_MAX - scan->lane->height;
+    struct kymo_timed_record *frames = scan->reducer->frames, *top = frames + scan->depth;
+    const struct kymo_timed_record *floor = frames + scan->hidden_depth;
+    const struct kymo_timed_record *ceiling = frames + KYMO_SPAN_DEPTH_MAX - scan->lane->height;
     const uint8_t *known = scan->producer->known_sites.items;
     const size_t site_count = scan->producer->known_sites.count;
-    const uint64_t base = scan->lane->base, slow_ticks = scan->slow_ticks;
+    const uint64_t base = scan->lane->base, slow_ticks = scan->reducer->slow_ticks;
 
     uint64_t *at = start, last_ticks = scan->lane->ticks, payload_words = 0;
     for (; at < end; at++) {
@@ -344,11 +348,13 @@ static uint64_t *take_plain(struct scan *scan, uint64_t *start, const uint64_t *
             if (site >= site_count || !known[site] || payload >= end - at)
                 break;
             if (kind == KYMO_EVENT_BEGIN && top < ceiling)
-                *top++ = (struct kymo_frame){ at, ticks };
-            else if (kind != KYMO_EVENT_INSTANT && kind != KYMO_EVENT_COUNTER)
+                *top++ = (struct kymo_timed_record){ at, ticks };
+            else if (kind != KYMO_EVENT_INSTANT && kind != KYMO_EVENT_COUNTER &&
+                     !(kymo_kind_is_async(kind) && note_async(scan, at, ticks)))
                 break;
             /* A branch, so that reading the next record need not wait for this one. */
             if (KYMO_UNLIKELY(payload)) {
+                kymo_records_prefetch(at);
                 at += payload;
                 payload_words += payload;
             }
@@ -386,11 +392,12 @@ static bool scan_run(struct scan *scan, const struct kymo_run *run, uint64_t *at
 void kymo_scan_block(struct kymo_reducer *reducer, struct kymo_span_block *block)
 {
     struct kymo_producer *producer = block->producer;
-    struct scan scan = { reducer, block, producer, .slow_ticks = UINT64_MAX };
+    struct scan scan = { reducer, block, .producer = producer };
+    reducer->slow_ticks = UINT64_MAX;
     if (reducer->slow_ns != UINT64_MAX) {
         /* Only a filter, so it errs low. */
         uint64_t slope = block->lines[block->line_count - 1].slope;
-        scan.slow_ticks = (uint64_t)(((unsigned __int128)reducer->slow_ns << 31) / (slope + 1));
+        reducer->slow_ticks = (uint64_t)(((unsigned __int128)reducer->slow_ns << 31) / (slope + 1));
     }
     uint64_t *at = block->words;
     uint64_t shortages = kymo_shortage_count();

@@ -115,9 +115,36 @@ static void names(void)
     for (long i = 0; i < number; i++) {
         char name[32];
         snprintf(name, sizeof(name), "name %ld", i);
-        KYMO_SCOPE("", KYMO_NAME(name));
+        kymo_begin(name, name);
         steps(1);
+        kymo_end();
     }
+}
+
+/* Text that comes often, a few times and once, among more categories than a sequence keeps. */
+static void texts(void)
+{
+    static const char *const stems[] = { "plain", "\xe6\xbc\xa2", "bad\xff" };
+    for (long i = 0; i < number; i++) {
+        char often[32], seldom[32], once[256];
+        snprintf(often, sizeof(often), "%s %ld", stems[i % 3], i % 50);
+        snprintf(seldom, sizeof(seldom), "%s %ld", stems[i / 4 % 3], i / 4);
+        snprintf(once, sizeof(once), "%s %0*ld", stems[i % 3], (int)(i % 120), i);
+        KYMO_ASYNC_BEGIN(i, "", KYMO_NAME(often), KYMO_INT("i", i), KYMO_STR("often", often),
+                         KYMO_STR("seldom", seldom), KYMO_STR("once", once));
+        kymo_instant(once, often);
+        KYMO_ASYNC_END(i, "", KYMO_NAME(often));
+    }
+}
+
+/* Async spans, all open at once, whose ids differ in one bit each. */
+static void ids(void)
+{
+    for (int bit = 0; bit <= 64; bit++)
+        KYMO_ASYNC_BEGIN_IN("web", bit < 64 ? UINT64_C(1) << bit : 0, "job",
+                            KYMO_INT("begun", bit));
+    for (int bit = 0; bit <= 64; bit++)
+        KYMO_ASYNC_END(bit < 64 ? UINT64_C(1) << bit : 0, "job", KYMO_INT("ended", bit));
 }
 
 static void deep(void)
@@ -347,6 +374,8 @@ int main(int argc, char **argv)
     } scenes[] = {
         { "api", api },
         { "names", names },
+        { "texts", texts },
+        { "ids", ids },
         { "deep", deep },
         { "brief", brief },
         { "die", die },

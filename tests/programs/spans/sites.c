@@ -21,9 +21,11 @@ static void write_sites(void) /* NOLINT(readability-function-*) */
 static void *write_all(void *unused)
 {
     for (int n = 10000; n < 30000; n++) {
-        char name[32];
+        char name[32], category[32];
         snprintf(name, sizeof(name), "s%d", n);
+        snprintf(category, sizeof(category), "c%d", n);
         KYMO_SCOPE_IN("named", "", KYMO_NAME(name), KYMO_INT("n", n));
+        kymo_instant(category, "plain");
         if (n % 1000 == 0)
             write_sites();
     }
