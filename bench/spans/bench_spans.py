@@ -23,10 +23,12 @@ CALLS = [  # what it is, and its name in calls.h
     ("Span with a flow", "FLOW"),
     ("Async span", "ASYNC"),
 ]
-TEXT_CALLS = [  # the same, and its text
+STRINGS = [  # the same, and its text
     ("20-byte string", "STRING", "h" * 20),
     ("200-byte string", "STRING", "h" * 200),
     ("66-character Chinese string", "STRING", "漢" * 66),
+]
+NAMES = [
     ("20-byte run-time name", "NAMED", "h" * 20),
     ("200-byte run-time name", "NAMED", "h" * 200),
     ("kymo_begin(), 20-byte name", "FUNCTIONS", "h" * 20),
@@ -139,14 +141,14 @@ def time_calls(cases: Iterable[tuple[str, str, str, int]]) -> Iterator[Row]:
             usage.cpu_s += session.daemons_cpu_s() - before_s
             return usage
 
-        runs = {
-            "static": recorded("static"), "shared": recorded("shared"),
-            "counter": run(program("bench-span-floor"), *shape),
-            "Tracy": run(*OFFLINE, tracy, *shape, env={"TRACY_NO_SYS_TRACE": "1"}),
-            "LTTng": with_lttng(),
+        runs = interleave(3, {"static": lambda: recorded("static"), "LTTng": with_lttng}) | {
+            "shared": [recorded("shared")],
+            "counter": [run(program("bench-span-floor"), *shape)],
+            "Tracy": [run(*OFFLINE, tracy, *shape, env={"TRACY_NO_SYS_TRACE": "1"})],
         }
-        ns = {name: float(usage.stdout) for name, usage in runs.items()}
-        all_ns = {name: usage.cpu_s * 1e9 / (bursts * BURST) for name, usage in runs.items()}
+        ns = {name: median(float(usage.stdout) for usage in runs[name]) for name in runs}
+        all_ns = {name: median(usage.cpu_s for usage in runs[name]) * 1e9 / (bursts * BURST)
+                  for name in runs}
         goal = max(min(ns["Tracy"], ns["LTTng"]) / 2, 1.2 * ns["counter"])
         yield Row(label, ns["static"], "ns",
                   {name: ns[name] for name in ("counter", "Tracy", "LTTng")}, at_most=goal)
@@ -164,10 +166,18 @@ def bench_calls() -> Iterator[Row]:
     return time_calls((label, call, "not used", 0) for label, call in CALLS)
 
 
-def bench_texts() -> Iterator[Row]:
-    """Spans with text made at run time, which may or may not have been seen before."""
+def time_texts(cases: Iterable[tuple[str, str, str]]) -> Iterator[Row]:
+    """The cost of text made at run time depends on whether it has been seen before."""
     return time_calls((f"{label}, {variety}", call, text, varying)
-                      for label, call, text in TEXT_CALLS for variety, varying in VARIETIES.items())
+                      for label, call, text in cases for variety, varying in VARIETIES.items())
+
+
+def bench_strings() -> Iterator[Row]:
+    return time_texts(STRINGS)
+
+
+def bench_names() -> Iterator[Row]:
+    return time_texts(NAMES)
 
 
 def bench_total() -> Iterator[Row]:
