@@ -94,7 +94,8 @@ void kymo_sequence_intern_common(struct kymo_sequence *sequence, struct kymo_sig
                                  unsigned table, struct kymo_text text,
                                  struct kymo_varying_text *place)
 {
-    bool is_sampled = kymo_hash_u64(++sightings->count) % SIGHTING_ODDS == 0;
+    sightings->dice = sightings->dice * 0xd1342543de82ef95 + 1;
+    bool is_sampled = sightings->dice < UINT64_MAX / SIGHTING_ODDS;
     place->id = 0;
     if (!is_sampled && place->misses >= MISSES_MAX)
         return;

@@ -35,7 +35,7 @@ struct kymo_sequence {
 
 /* A sample of the texts that were not interned. It starts zeroed, and sequences may share it. */
 struct kymo_sightings {
-    uint64_t count;
+    uint64_t dice;
     uint32_t hashes[4096];
 };
 

@@ -37,7 +37,10 @@ KYMO_ALWAYS_INLINE void put_stamp(struct pen *pen, const struct kymo_stamp *stam
     pen->time_ns = time_ns;
 }
 
-/* Comes before a form is filled or updated. True if it made the lane's ids void. */
+/*
+ * True if it made the lane's ids void. That also resets the lane's time, so call it only before
+ * filling or updating the form of an event with a time of its own.
+ */
 static inline bool trim(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane)
 {
     if (!kymo_sequence_trim(&lane->sequence))
@@ -209,6 +212,11 @@ static uint32_t form_head(uint64_t record)
     return (uint32_t)record & ~kymo_record_head(0, 0, KYMO_PAYLOAD_WORDS_MAX);
 }
 
+static struct kymo_form *form_slot(struct kymo_span_encoder *encoder, uint32_t head)
+{
+    return &encoder->forms[kymo_head_slot(form_head(head), KYMO_FORMS)];
+}
+
 /* Makes `form` that of an event's record, and remembers how to write the next like it faster. */
 static void learn(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lane,
                   struct kymo_form *form, const uint64_t *record)
@@ -225,8 +233,7 @@ static void learn(struct kymo_span_encoder *encoder, struct kymo_shown_lane *lan
             (struct kymo_cached_stamp){ lane_key(lane, head), form->stamp };
 }
 
-/* Writes a record that has no stamp of its own. Inlined, it would crowd out its caller's registers.
- */
+/* Writes a record that has no stamp of its own. Inlined, it would slow those that have. */
 __attribute__((noinline)) static void put_record(struct kymo_span_encoder *encoder,
                                                  struct kymo_shown_lane *lane, struct pen *pen,
                                                  struct kymo_form *form, const uint64_t *record,
@@ -238,12 +245,12 @@ __attribute__((noinline)) static void put_record(struct kymo_span_encoder *encod
         uint32_t kind = kymo_record_kind(*record);
         bool is_event = kind != KYMO_RECORD_NOTE && kind != KYMO_HIDDEN_BEGIN_;
         return_pen(lane, *pen);
-        if (!trim(encoder, lane) && is_known)
-            kymo_form_update(encoder, lane, form);
-        else if (is_event)
+        if (!is_event)
+            write_note(encoder, lane, record, time_ns);
+        else if (trim(encoder, lane) || !is_known)
             learn(encoder, lane, form, record);
         else
-            write_note(encoder, lane, record, time_ns);
+            kymo_form_update(encoder, lane, form);
         *pen = take_pen(lane);
         if (!is_event || !pen->at)
             return;
@@ -284,16 +291,11 @@ void kymo_encode_records(struct kymo_span_encoder *encoder, struct kymo_shown_la
                 record++;
                 continue;
             }
-            if (kymo_record_is_note(head, KYMO_NOTE_BASE)) {
+            if (kymo_record_is_note(head, KYMO_NOTE_BASE))
                 base = record[1];
-            } else {
-                struct pen lent = pen;
-                put_record(encoder, lane, &lent,
-                           &encoder->forms[kymo_head_slot(form_head(head), KYMO_FORMS)], record,
-                           time_ns);
-                pen = lent;
-            }
-            kymo_records_prefetch(record);
+            struct pen lent = pen; /* so that the other's address is never taken */
+            put_record(encoder, lane, &lent, form_slot(encoder, head), record, time_ns);
+            pen = lent;
             record += kymo_record_words(head);
         }
         if (!pen.at)

@@ -35,7 +35,7 @@ struct kymo_form {
 struct kymo_span_encoder {
     struct kymo_encoding *encoding;
     const struct kymo_span_block *block;
-    uint64_t process_hash; /* of the block's */
+    uint64_t process_hash; /* of the block's process */
     struct kymo_map lanes;
     KYMO_ARRAY(struct kymo_shown_lane *)
     spare_lanes;                       /* reused, for low sequence ids take one byte */

@@ -95,8 +95,7 @@ static inline bool kymo_kind_is_async(uint32_t kind)
     return kind == KYMO_EVENT_ASYNC_BEGIN || kind == KYMO_EVENT_ASYNC_END;
 }
 
-/* What tells an async span from the others of its process. Near ids give near keys, which compress.
- */
+/* Tells an async span from the others of its process. Near ids give near keys, which compress. */
 static inline uint64_t kymo_async_key(struct kymo_parsed_event *event)
 {
     if (!event->name_hash)
@@ -116,14 +115,6 @@ static inline uint32_t kymo_head_slot(uint32_t head, uint32_t slots)
 static inline size_t kymo_record_words(uint64_t record)
 {
     return 1 + (size_t)kymo_record_payload_words(record);
-}
-
-/* Another thread wrote the records, and finding each has to wait for the one before. */
-static inline void kymo_records_prefetch(const uint64_t *record)
-{
-    const uintptr_t ahead = 1024, cache_line = 64;
-    for (size_t at = 0; at < kymo_record_words(*record) * sizeof(*record); at += cache_line)
-        __builtin_prefetch((const void *)((uintptr_t)record + ahead + at));
 }
 
 static inline bool kymo_record_is_note(uint64_t record, enum kymo_note note)

@@ -19,9 +19,8 @@ struct kymo_reducer {
     uint64_t slow_ns;     /* the shortest duration of a slow= rule, or UINT64_MAX */
     uint64_t last_serial; /* of lanes and blocks */
     uint64_t slow_ticks;  /* in the block being reduced, a shorter span fires no rule */
-    struct kymo_timed_record
-        frames[KYMO_SPAN_DEPTH_MAX];                   /* the open spans of the run being scanned */
-    KYMO_ARRAY(struct kymo_timed_record) async_events; /* of the block being reduced */
+    struct kymo_timed_record frames[KYMO_SPAN_DEPTH_MAX]; /* spans open in the run at hand */
+    KYMO_ARRAY(struct kymo_timed_record) async_events;    /* of the block being reduced */
 };
 
 /* Marks the rules that it watches. */

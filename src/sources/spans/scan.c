@@ -354,7 +354,6 @@ static uint64_t *take_plain(struct scan *scan, uint64_t *start, const uint64_t *
                 break;
             /* A branch, so that reading the next record need not wait for this one. */
             if (KYMO_UNLIKELY(payload)) {
-                kymo_records_prefetch(at);
                 at += payload;
                 payload_words += payload;
             }
