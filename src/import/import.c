@@ -59,6 +59,7 @@ struct import {
     uint64_t records, first_ns, last_ns;
     uint64_t lost, ring_lost, ring_lost_total;
     bool lacks_kernel, lacks_cpus, lacks_times;
+    bool is_flush_due;
 };
 
 static bool has_pt(const struct import *import)
@@ -116,6 +117,7 @@ static struct kymo_error *flush(struct import *import)
 {
     if (!start_writing(import))
         return KYMO_TAKE_PTR(import->failure);
+    import->is_flush_due = false;
     kymo_output_advance(&import->output, 0);
     kymo_handovers_settle(&import->handovers);
     kymo_sched_builder_flush(import->handovers.builder, KYMO_FLUSH_TICK, import->last_ns);
@@ -195,6 +197,7 @@ static bool add_sample(struct import *import, size_t index, size_t leader,
         return false;
     kymo_import_code_note_missing(&import->code, stack);
     event->samples++;
+    import->is_flush_due |= kymo_profile_is_full(event->profile, 0);
     return true;
 }
 
@@ -312,7 +315,8 @@ static struct kymo_error *visit(void *context, size_t event, struct kymo_perf_re
         add_other(import, event, record);
     else if (!add_samples(import, event, record))
         return kymo_error_no_memory();
-    return ++import->records % RECORDS_PER_FLUSH || !import->first_ns ? NULL : flush(import);
+    import->is_flush_due |= ++import->records % RECORDS_PER_FLUSH == 0;
+    return import->is_flush_due && import->first_ns ? flush(import) : NULL;
 }
 
 static void give_notices(struct import *import)

@@ -243,6 +243,12 @@ const struct kymo_stack *kymo_profile_add(struct kymo_profile *profile,
     return sample.stack && KYMO_ARRAY_PUSH(&lane->pending, sample) ? sample.stack : NULL;
 }
 
+bool kymo_profile_is_full(const struct kymo_profile *profile, uid_t user)
+{
+    const struct lane *lane = kymo_map_get(&profile->lanes, user);
+    return lane && kymo_stack_table_exceeds(lane->table, profile->table_limit);
+}
+
 static struct kymo_block *make_block(const struct kymo_profile *profile, struct lane *lane,
                                      uid_t user)
 {

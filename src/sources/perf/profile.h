@@ -31,6 +31,9 @@ const struct kymo_stack *kymo_profile_add(struct kymo_profile *profile,
                                           const struct kymo_perf_record *record,
                                           struct kymo_space *space, uid_t user);
 
+/* Whether this user's table of stacks is past its limit, which only a flush replaces. */
+bool kymo_profile_is_full(const struct kymo_profile *profile, uid_t user);
+
 /*
  * Passes a block of each user's samples to `publish`, and with it the reference. Returns how many
  * samples were lost for want of memory.

@@ -226,13 +226,18 @@ static void forget_jit_places(struct kymo_stack_table *table)
     }
 }
 
+bool kymo_stack_table_exceeds(const struct kymo_stack_table *table, size_t limit)
+{
+    /* A map is between a quarter and half full. */
+    size_t entries = table->places + table->last_frame + table->last_stack;
+    return table->bytes + entries * 3 * sizeof(struct kymo_map_entry) > limit;
+}
+
 void kymo_stack_table_renew(struct kymo_stack_table **table, size_t limit)
 {
     struct kymo_stack_table *old = *table;
-    /* A map is between a quarter and half full. */
-    size_t entries = old->places + old->last_frame + old->last_stack;
-    bool full = old->bytes + entries * 3 * sizeof(struct kymo_map_entry) > limit;
-    struct kymo_stack_table *fresh = full ? kymo_stack_table_create() : NULL;
+    struct kymo_stack_table *fresh =
+        kymo_stack_table_exceeds(old, limit) ? kymo_stack_table_create() : NULL;
     if (!fresh) {
         if (old->has_jit)
             forget_jit_places(old);

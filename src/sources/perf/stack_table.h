@@ -57,6 +57,8 @@ const struct kymo_stack *kymo_stack_table_add(struct kymo_stack_table *table,
 /* The bytes that stacks have taken since the last call: add them to the next block's. */
 size_t kymo_stack_table_take_growth(struct kymo_stack_table *table);
 
+bool kymo_stack_table_exceeds(const struct kymo_stack_table *table, size_t limit);
+
 /*
  * Call after each block is published. It replaces `*table` with an empty one if it holds more
  * than `limit` bytes, and has JIT code named afresh.
