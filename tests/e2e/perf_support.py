@@ -1,6 +1,7 @@
 """What the tests of stacks, counters and perf's scheduling records share."""
 
 import collections
+import contextlib
 import signal
 import subprocess
 from pathlib import Path
@@ -76,8 +77,7 @@ class Recording(Workload):
         super().__init__(program("kymo"), "record", "-o", "trace", "--sources", sources, *arguments)
 
     def freeze(self):
-        self.process.signal(signal.SIGSTOP)
-        wait_until(lambda: thread_states(self.process.pid) == {"T"}, "kymo to stop")
+        freeze(self.process)
 
     def thaw(self):
         self.tell(signal.SIGCONT)
@@ -95,6 +95,18 @@ def tell(process, number):
     status = Path(f"/proc/{process.pid}/status")
     wait_until(lambda: "ShdPnd:\t0000000000000000" in status.read_text(), "a signal's delivery")
     wait_until(lambda: thread_states(process.pid) == {"S"}, "kymo to be idle")
+
+
+def freeze(process):
+    process.signal(signal.SIGSTOP)
+    wait_until(lambda: thread_states(process.pid) == {"T"}, "kymo to stop")
+
+
+@contextlib.contextmanager
+def frozen(process):
+    freeze(process)
+    yield
+    tell(process, signal.SIGCONT)
 
 
 def thread_states(pid):

@@ -1,18 +1,18 @@
 """docs/limits.md agrees with the code, and what passes a limit is refused in little memory.
 
-test_limits_passed.py has the limits past which kymo goes on."""
+The modules test_limits_AREA.py have the limits past which kymo goes on."""
 
 import functools
 import re
 import struct
-import zlib
 from pathlib import Path
 
 import pytest
 
-from harness import ROOT, SANITIZERS, kymo, program, run
+from harness import ROOT, kymo, program, run
+from limits_support import batch, cap, capped_daemon, numbered
 from perfetto_mock import pb, varint
-from serve_support import Consumer, Daemon
+from serve_support import Consumer
 from test_record import SPANS
 from test_watch import Watch
 
@@ -51,18 +51,9 @@ def test_each_figure_is_that_of_its_constant():
     assert checked > 100
 
 
-def cap(mib=256):
-    """Put before a command: limits its address space, unless a sanitizer needs terabytes of it."""
-    return [] if SANITIZERS else ["prlimit", f"--as={mib << 20}"]
-
-
 def refusal(*arguments, **options):
     """Runs kymo in a quarter of the memory that some of the inputs claim."""
     return run(*cap(), program("kymo"), *arguments, status=125, **options).stderr
-
-
-def numbered(form, times):
-    return [form.format(number) for number in range(times)]
 
 
 @pytest.mark.parametrize("arguments, message", [
@@ -151,13 +142,6 @@ def test_a_sockets_name(name):
         "serve", env={"PERFETTO_PRODUCER_SOCK_NAME": name, "PERFETTO_CONSUMER_SOCK_NAME": "c"}))
 
 
-def capped_daemon(*options):
-    daemon = Daemon(*options)
-    if not SANITIZERS:
-        run(*cap(), f"--pid={daemon.process.pid}")
-    return daemon
-
-
 @pytest.mark.parametrize("sizes_kib, message", [
     ([4] * 65, "there are 64 sessions already; end one"),
     ([32 << 10, 32 << 10, 4], "shrink them, or raise the --memory of kymo serve"),
@@ -180,10 +164,6 @@ def sparse(head, size):
         file.write(head)
         file.truncate(size)
     return "input"
-
-
-def batch(packets):
-    return pb((1, pb((50, zlib.compress(packets, 9)))))
 
 
 def filler(size):

@@ -392,6 +392,23 @@ TEST(a_jit_map_is_found_inside_a_container)
     kymo_space_destroy(space);
 }
 
+TEST(a_jit_map_is_read_as_far_as_its_limits)
+{
+    struct kymo_binary *jit = start_jit(getuid());
+    assert_true(shell("printf '1000 10 %%065527d\\n2000 10 %%065528d\\n' 0 0 >%s", JIT_MAP));
+    assert_int_equal(strlen(name_at(jit, 0x1000)), 65535 - strlen("1000 10 "));
+    assert_string_equal(name_at(jit, 0x2000), "");
+
+    /* It is read 64 KiB at a time, so that much more may be used. */
+    assert_int_equal(truncate(JIT_MAP, 512 * KYMO_MIB - 16), 0);
+    append_to_map("\n3000 10 within\n");
+    assert_int_equal(truncate(JIT_MAP, 512 * KYMO_MIB + 64 * KYMO_KIB), 0);
+    append_to_map("\n4000 10 beyond\n");
+    assert_string_equal(name_at(jit, 0x3000), "within");
+    assert_string_equal(name_at(jit, 0x4000), "");
+    kymo_space_destroy(tracee.space);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -413,6 +430,7 @@ int main(void)
         CACHE_TEST(a_jit_map_is_followed_as_it_grows),
         CACHE_TEST(a_stale_or_foreign_jit_map_is_ignored),
         CACHE_TEST(a_jit_map_is_found_inside_a_container),
+        CACHE_TEST(a_jit_map_is_read_as_far_as_its_limits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

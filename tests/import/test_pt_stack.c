@@ -335,6 +335,23 @@ TEST(test_random_programs_get_their_true_slices)
     assert_true(total > 100000);
 }
 
+TEST(test_a_longjmp_to_an_old_setjmp_is_matched_by_function)
+{
+    for (uint64_t later = 1023; later <= 1024; later++) {
+        struct run run;
+        start(&run, 1);
+        play(&run, "Ga1 Ca10s Ra15 Ca30a");
+        for (uint64_t site = 100; site < 100 + later; site++) {
+            feed(&run, KYMO_PT_CALL, address_of('a', site), 's');
+            feed(&run, KYMO_PT_RETURN, address_of('a', site + 5), 'a');
+        }
+        play(&run, "Ca50b La15");
+        assert_int_equal(run.stack.frames.count, later == 1023 ? 1 : 2);
+        struct kymo_buffer text = finish(&run, false);
+        kymo_buffer_deinit(&text);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -343,6 +360,7 @@ int main(void)
         cmocka_unit_test(test_endless_calls_and_returns_stay_bounded),
         cmocka_unit_test(test_slices_too_deep_for_perfetto_are_left_out),
         cmocka_unit_test(test_random_programs_get_their_true_slices),
+        cmocka_unit_test(test_a_longjmp_to_an_old_setjmp_is_matched_by_function),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -332,6 +332,35 @@ TEST(test_threads_do_not_change_the_trace_even_of_damaged_packets)
     free(machine);
 }
 
+TEST(test_a_view_with_too_many_sections_starts_afresh)
+{
+    struct kymo_image_cache *cache;
+    struct kymo_binary *binary;
+    struct kymo_pt_files files = { 0 };
+    struct kymo_pt_view view = { 0 };
+    assert_ok(kymo_image_cache_create(NULL, &cache));
+    assert_ok(kymo_binary_open(cache, "/proc/self/exe", &binary));
+    struct kymo_pt_mapping mapping = { BASE, BASE + 1, .file = kymo_pt_files_add(&files, binary) };
+
+    /* Each program has a layout of its own. The last one comes after the view's fresh start. */
+    static struct kymo_pt_layout layouts[4098];
+    for (size_t i = 0; i < KYMO_COUNT(layouts); i++) {
+        assert_true(kymo_pt_view_prepare(&view));
+        assert_int_equal(view.images.count, i <= 4096 ? i : 0);
+        layouts[i].mappings.items = &mapping;
+        layouts[i].mappings.count = 1;
+        assert_non_null(kymo_pt_view_image(&view, &layouts[i]));
+    }
+    uint8_t magic = 0;
+    assert_int_equal(pt_iscache_read(view.sections, &magic, 1, 1, BASE), 1);
+    assert_int_equal(magic, 0x7f);
+
+    kymo_pt_view_deinit(&view);
+    kymo_pt_files_deinit(&files);
+    kymo_binary_unref(binary);
+    kymo_image_cache_destroy(cache);
+}
+
 int main(void)
 {
     code_fd = memfd_create("code", 0);
@@ -342,6 +371,7 @@ int main(void)
         cmocka_unit_test(test_pieces_of_any_size_stitch_to_the_truth),
         cmocka_unit_test(test_a_loop_that_takes_no_packet_is_a_gap),
         cmocka_unit_test(test_threads_do_not_change_the_trace_even_of_damaged_packets),
+        cmocka_unit_test(test_a_view_with_too_many_sections_starts_afresh),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -483,6 +483,20 @@ TEST(nothing_is_inferred_while_reports_lag)
 
 #define CASE(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
+TEST(only_the_latest_programs_of_a_process_are_kept)
+{
+    fork_at(ROOT, CHILD, CHILD, 1 * US);
+    for (uint64_t exec = 1; exec <= 70; exec++) {
+        char name[8];
+        (void)snprintf(name, sizeof(name), "p%d", (int)exec);
+        kymo_catalog_note_exec(catalog, CHILD, name, t0 + exec * 10 * MS);
+    }
+    assert_int_equal(process_at(CHILD, 61 * MS)->exec_count, 6);
+    kymo_catalog_prune(catalog, 0);
+    assert_int_equal(process_at(CHILD, 61 * MS)->exec_count, 7);
+    assert_int_equal(process_at(CHILD, 71 * MS)->exec_count, 7);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -506,6 +520,7 @@ int main(void)
         CASE(a_process_that_is_gone_is_believed_about_its_pid),
         CASE(nothing_is_inferred_while_reports_lag),
         CASE(inner_ids_are_never_translated_wrongly),
+        CASE(only_the_latest_programs_of_a_process_are_kept),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -56,10 +56,30 @@ TEST(test_each_trace_gets_both_sides_of_every_suspend)
     expect(&dumped, "");
 }
 
+TEST(test_only_the_latest_suspends_are_remembered)
+{
+    struct kymo_buffer kept = { 0 };
+    uint64_t streamed = UINT64_MAX;
+    for (int left = 300; left-- > 0;) {
+        char pair[48];
+        awake_ns += KYMO_SECOND;
+        asleep_ns += KYMO_SECOND;
+        (void)snprintf(pair, sizeof(pair), "%" PRIu64 "=%" PRIu64 " ", awake_ns / KYMO_SECOND,
+                       (awake_ns + asleep_ns) / KYMO_SECOND);
+        expect(&streamed, streamed == UINT64_MAX ? "" : pair);
+        /* The latest 255 lie between 256 readings, and a new trace adds the present one. */
+        if (left <= 255)
+            kymo_buffer_printf(&kept, "%s%s", pair, left ? "" : pair);
+    }
+    expect(&(uint64_t){ 0 }, kymo_buffer_text(&kept));
+    kymo_buffer_deinit(&kept);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_each_trace_gets_both_sides_of_every_suspend),
+        cmocka_unit_test(test_only_the_latest_suspends_are_remembered),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

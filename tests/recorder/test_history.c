@@ -118,12 +118,29 @@ TEST(every_block_is_taken_in_order_or_counted)
     }
 }
 
+TEST(streams_past_the_limit_share_one_part)
+{
+    /* The last quiet stream and then a flood: only if both are past the limit do they meet. */
+    for (uint64_t quiet = 256; quiet <= 257; quiet++) {
+        struct kymo_history history;
+        kymo_history_init(&history, LIMIT);
+        for (uint64_t stream = 1; stream <= quiet; stream++)
+            add(&history, 0, 0, stream, stream, 200);
+        for (uint64_t time = 300; time < 500; time++)
+            add(&history, 0, 0, 300, time, BLOCK_BYTES);
+        for (uint64_t stream = 1; stream <= quiet; stream++)
+            assert_int_equal(count(&history, 0, 0, stream), stream <= 256);
+        kymo_history_deinit(&history);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_flood_evicts_only_itself),
         cmocka_unit_test(eviction_takes_the_oldest_and_says_how_far),
         cmocka_unit_test(every_block_is_taken_in_order_or_counted),
+        cmocka_unit_test(streams_past_the_limit_share_one_part),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,9 +1,13 @@
 /* Goes as far as it is told towards one of libkymo's limits: limits-reach LIMIT N */
 #include <pthread.h>
+#include <sched.h>
+#include <semaphore.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <kymo.h>
@@ -28,6 +32,24 @@ static void threads(long count)
     }
 }
 
+/* It leaves its descriptors to its parent. To kymo it then lives on, but it needs no pid. */
+static void fork_and_vanish(void)
+{
+    if (syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0, 0, 0, 0) == 0) {
+        KYMO_INSTANT("alive");
+        _exit(0);
+    }
+    wait(NULL);
+}
+
+/* Makes that many for each line of input. */
+static void processes(long count)
+{
+    while (getchar() == '\n')
+        for (long i = 0; i < count; i++)
+            fork_and_vanish();
+}
+
 static void depth(long count)
 {
     for (long i = 0; i < count; i++)
@@ -42,6 +64,29 @@ static char *letters(long size)
     if (!text)
         abort();
     return memset(text, 'n', (size_t)size);
+}
+
+static sem_t has_opened;
+
+static void *open_and_stay(void *text)
+{
+    for (int i = 0; i < 254; i++)
+        KYMO_BEGIN("level", KYMO_STR("text", text));
+    sem_post(&has_opened);
+    pause();
+    return NULL;
+}
+
+/* For each line of input, one more thread opens 254 spans with a string of that size. */
+static void open_spans(long size)
+{
+    static char *text;
+    text = letters(size);
+    sem_init(&has_opened, 0, 0);
+    for (pthread_t thread; getchar() == '\n'; sem_wait(&has_opened))
+        if (pthread_create(&thread, NULL, open_and_stay, text))
+            abort();
+    KYMO_INSTANT("last");
 }
 
 /* Has that many bytes in every kind of text. */
@@ -107,7 +152,9 @@ int main(int argc, char **argv)
         void (*reach)(long count);
     } limits[] = {
         { "threads", threads },
+        { "processes", processes },
         { "depth", depth },
+        { "open", open_spans },
         { "text", text },
         { "arguments", arguments },
         { "sites", sites },

@@ -130,6 +130,13 @@ static FRAME void nap(long times)
         usleep(2000);
 }
 
+/* Each makes a record in every ring that follows tasks. */
+static void rename_self(long times)
+{
+    for (; times > 0; times--)
+        prctl(PR_SET_NAME, "renamed");
+}
+
 static void *work(void *milliseconds)
 {
     a(*(long *)milliseconds);
@@ -276,6 +283,7 @@ static const struct {
     { "touch=", touch },
     { "call=", call },
     { "nap=", nap },
+    { "rename=", rename_self },
     { "family=", family },
     { "relay=", relay },
     { "finish=", finish },

@@ -1,6 +1,7 @@
 #include "unit.h"
 
 #include "base/cursor.h"
+#include "sources/procfs/cgroup_stats.h"
 #include "sources/procfs/last_hour.h"
 
 static bool has_record(const struct kymo_samples *samples, const char *name)
@@ -95,6 +96,19 @@ TEST(the_last_hour_is_drawn_inside_the_window)
     kymo_block_unref(block);
 }
 
+TEST(cgroups_past_the_limit_are_not_polled)
+{
+    struct kymo_cgroup_stats stats = { 0 };
+    /* The root is one of them. */
+    for (int count = 2; count <= 2049; count++) {
+        char name[32];
+        (void)snprintf(name, sizeof(name), "/kymo-absent-%d", count);
+        assert_int_equal(kymo_cgroup_stats_add(&stats, name) != 0, count <= 2048);
+    }
+    assert_int_not_equal(kymo_cgroup_stats_add(&stats, "/kymo-absent-2048"), 0);
+    kymo_cgroup_stats_deinit(&stats);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -102,6 +116,7 @@ int main(void)
         cmocka_unit_test(a_key_matches_only_at_the_start_of_a_line),
         cmocka_unit_test(any_text_is_survived),
         cmocka_unit_test(the_last_hour_is_drawn_inside_the_window),
+        cmocka_unit_test(cgroups_past_the_limit_are_not_polled),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
