@@ -3,15 +3,9 @@
 
 #include "analysis/summary.h"
 
-struct kymo_sampled_span {
-    uint64_t begin_ns;
-    uint32_t track;
-    uint32_t duration; /* its place among the durations */
-};
-
 struct kymo_span_tally {
-    KYMO_ARRAY(uint64_t) durations;
-    KYMO_ARRAY(struct kymo_sampled_span) sample; /* a random few, to pick a typical one from */
+    KYMO_ARRAY(uint64_t) durations; /* empty while its sample holds every span */
+    size_t last_draw;               /* an offset in `span_draws` */
 };
 
 enum kymo_counter_role {
@@ -53,6 +47,7 @@ struct kymo_collector {
     struct kymo_summary *summary;
     KYMO_ARRAY(uint32_t) span_places; /* by name: an index in `spans`, plus one */
     KYMO_ARRAY(struct kymo_span_tally) spans;
+    struct kymo_buffer span_draws;
     KYMO_ARRAY(uint32_t) counter_places; /* by track: an index in `counters`, plus one */
     KYMO_ARRAY(struct kymo_counter_tally) counters;
     KYMO_ARRAY(struct kymo_memory_tally) memory; /* by process */

@@ -88,7 +88,7 @@ static bool collect_quota(struct kymo_summary *summary, struct kymo_counter_tall
     struct kymo_quota_row *row = KYMO_ARRAY_SLOT(&summary->quotas, tally->place - 1);
     if (!row)
         return false;
-    row->cgroup = track->parent ? track->parent->name : 0;
+    row->cgroup = kymo_track_parent_name(track);
     return KYMO_ARRAY_PUSH(&row->throttled_ns, point);
 }
 
@@ -109,8 +109,9 @@ static bool collect_trend(struct kymo_summary *summary, struct kymo_counter_tall
 static bool collect_cpu_time(struct kymo_collector *collector, enum kymo_counter_role role,
                              const struct kymo_trace_track *track, double growth)
 {
-    const struct kymo_trace_thread *thread =
-        track->thread || !track->process ? track->thread : track->process->main_thread;
+    const struct kymo_trace_thread *thread = track->home->thread || !track->home->process
+                                                 ? track->home->thread
+                                                 : track->home->process->main_thread;
     if (!thread || growth <= 0)
         return true;
     struct kymo_thread_tally *tally = KYMO_ARRAY_SLOT(&collector->threads, thread->index);
@@ -124,11 +125,8 @@ bool kymo_collect_counter(struct kymo_collector *collector, const struct kymo_tr
 {
     struct kymo_summary *summary = collector->summary;
     const struct kymo_trace_track *track = event->track;
-    uint32_t *place = KYMO_ARRAY_SLOT(&collector->counter_places, track->index);
-    if (place && !*place)
-        *place = (uint32_t)collector->counters.count + 1;
     struct kymo_counter_tally *tally =
-        place ? KYMO_ARRAY_SLOT(&collector->counters, *place - 1) : NULL;
+        KYMO_ARRAY_BY_INDEX(&collector->counters, &collector->counter_places, track->index);
     if (!tally)
         return false;
     if (!(event->value >= 0 && event->value < VALUE_LIMIT))

@@ -47,7 +47,7 @@ static bool collect_wait(struct kymo_collector *collector, const struct kymo_sli
                          uint64_t begin_ns, uint64_t end_ns)
 {
     struct kymo_summary *summary = collector->summary;
-    struct kymo_trace_thread *thread = slice->track->thread;
+    struct kymo_trace_thread *thread = slice->track->home->thread;
     uint64_t key = (uint64_t)thread->index << 32 | kymo_stack_place(&summary->trace, slice->stack);
     struct kymo_wait_row *row = KYMO_ARRAY_BY_KEY(&summary->waits, &collector->wait_places, key);
     if (!row)
@@ -90,7 +90,7 @@ static struct kymo_error *on_slice(void *context, const struct kymo_slice *slice
 {
     struct kymo_collector *collector = context;
     struct kymo_summary *summary = collector->summary;
-    const struct kymo_trace_thread *thread = slice->track->thread;
+    const struct kymo_trace_thread *thread = slice->track->home->thread;
     if (slice->kind == KYMO_SLICE_SPAN)
         return kymo_error_unless(kymo_collect_span(collector, slice) &&
                                  (!thread || mark_target(collector, thread, 0)));
@@ -289,10 +289,9 @@ static bool finish(struct kymo_collector *collector)
 
 static void collector_deinit(struct kymo_collector *collector)
 {
-    KYMO_ARRAY_FOREACH(tally, &collector->spans) {
+    KYMO_ARRAY_FOREACH(tally, &collector->spans)
         free(tally->durations.items);
-        free(tally->sample.items);
-    }
+    kymo_buffer_deinit(&collector->span_draws);
     free(collector->spans.items);
     free(collector->span_places.items);
     free(collector->counters.items);

@@ -24,6 +24,15 @@
         place_ ? KYMO_ARRAY_SLOT(array, place_ - 1) : NULL;            \
     })
 
+/* The same for a key that is a small number, where `places` is an array of uint32_t. */
+#define KYMO_ARRAY_BY_INDEX(array, places, index)            \
+    __extension__({                                          \
+        uint32_t *place_ = KYMO_ARRAY_SLOT(places, index);   \
+        if (place_ && !*place_)                              \
+            *place_ = (uint32_t)(array)->count + 1;          \
+        place_ ? KYMO_ARRAY_SLOT(array, *place_ - 1) : NULL; \
+    })
+
 void *kymo_tally_extend(void *items_pointer, size_t *count, size_t *capacity, size_t index,
                         size_t item_size);
 

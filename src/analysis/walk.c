@@ -11,6 +11,7 @@ struct open_slice {
 struct slice_stack {
     KYMO_ARRAY(struct open_slice) open;
     struct kymo_buffer arguments; /* of the open slices */
+    uint32_t next_spare;
 };
 
 /* What a track did before the window. */
@@ -38,10 +39,11 @@ struct walk {
     bool has_started, in_window;
     uint64_t scheduling_from_ns;
     kymo_string_id recorder, wait, reclaim, life; /* categories */
-    /* By track. NULL while nothing is open, since an async span's track is never used again. */
-    KYMO_ARRAY(struct slice_stack *) stacks;
+    /* A track has a stack only while something is open, since most are never used again. */
+    KYMO_ARRAY(uint32_t) stack_places; /* by track: an index in `stacks` plus one, or 0 */
+    KYMO_ARRAY(struct slice_stack) stacks;
+    uint32_t first_spare;                /* a place in `stacks`, or 0 */
     KYMO_ARRAY(struct track_past) pasts; /* by track */
-    KYMO_ARRAY(struct slice_stack *) spare_stacks;
     KYMO_ARRAY(struct thread_state) threads;
     KYMO_ARRAY(struct kymo_trace_thread *) running; /* by CPU */
     struct kymo_map parsed_stacks;                  /* by the id of their text */
@@ -51,10 +53,10 @@ struct walk {
 static inline bool has_track(const struct walk *walk, const struct kymo_trace_track *track,
                              bool is_counter)
 {
-    if (track->thread)
-        return kymo_selection_has_thread(walk->selection, track->thread);
-    if (track->process)
-        return kymo_selection_has_process(walk->selection, track->process);
+    if (track->home->thread)
+        return kymo_selection_has_thread(walk->selection, track->home->thread);
+    if (track->home->process)
+        return kymo_selection_has_process(walk->selection, track->home->process);
     return is_counter || !walk->selection->processes;
 }
 
@@ -93,8 +95,9 @@ static inline enum kymo_slice_kind kind_of(const struct walk *walk, kymo_string_
 /* A trace may hold one stall twice: as a slice, and as the kernel's own pair of events. */
 static struct kymo_error *visit_reclaim(struct walk *walk, const struct kymo_slice *slice)
 {
-    if (slice->track->thread && !slice->depth) {
-        struct thread_state *state = KYMO_ARRAY_SLOT(&walk->threads, slice->track->thread->index);
+    if (slice->track->home->thread && !slice->depth) {
+        struct thread_state *state =
+            KYMO_ARRAY_SLOT(&walk->threads, slice->track->home->thread->index);
         if (!state || slice->begin_ns < state->reclaim_end_ns)
             return kymo_error_unless(state);
         state->reclaim_end_ns = slice->end_ns;
@@ -105,14 +108,18 @@ static struct kymo_error *visit_reclaim(struct walk *walk, const struct kymo_sli
 static inline struct kymo_error *close_slice(struct walk *walk, struct kymo_trace_track *track,
                                              uint64_t end_ns, bool finished)
 {
-    struct slice_stack **stack = &walk->stacks.items[track->index], *state = *stack;
+    uint32_t *place = &walk->stack_places.items[track->index];
+    struct slice_stack *state = &walk->stacks.items[*place - 1];
     const struct open_slice *open = &state->open.items[--state->open.count];
     end_ns = KYMO_MAX(end_ns, open->begin_ns);
     uint64_t duration_ns = end_ns - open->begin_ns;
-    if (state->open.count)
+    if (state->open.count) {
         state->open.items[state->open.count - 1].inner_ns += duration_ns;
-    else if (KYMO_ARRAY_PUSH(&walk->spare_stacks, state))
-        *stack = NULL;
+    } else {
+        state->next_spare = walk->first_spare;
+        walk->first_spare = *place;
+        *place = 0;
+    }
 
     size_t arguments_size = state->arguments.size - open->arguments_start;
     state->arguments.size = open->arguments_start;
@@ -141,9 +148,14 @@ static inline struct kymo_error *close_slice(struct walk *walk, struct kymo_trac
     return walk->visitor.slice(walk->context, &slice);
 }
 
-static inline bool has_open_slice(const struct slice_stack *stack)
+/* A stack for a track that has none. Its first slice must follow. */
+static struct slice_stack *take_stack(struct walk *walk, uint32_t *place)
 {
-    return stack && stack->open.count;
+    *place = walk->first_spare ? walk->first_spare : (uint32_t)walk->stacks.count + 1;
+    struct slice_stack *stack = KYMO_ARRAY_SLOT(&walk->stacks, *place - 1);
+    if (stack)
+        walk->first_spare = stack->next_spare;
+    return stack;
 }
 
 static bool count_early_begin(struct walk *walk, const struct kymo_trace_event *event,
@@ -163,15 +175,10 @@ static struct kymo_error *on_slice_event(struct walk *walk, const struct kymo_tr
 {
     if (!walk->visitor.slice || !has_track(walk, event->track, false))
         return NULL;
-    struct slice_stack **slot = KYMO_ARRAY_SLOT(&walk->stacks, event->track->index);
-    if (!slot)
-        return kymo_error_no_memory();
-    if (event->kind == KYMO_READ_END && !has_open_slice(*slot))
-        return NULL;
-    if (!*slot)
-        *slot = walk->spare_stacks.count ? walk->spare_stacks.items[--walk->spare_stacks.count]
-                                         : calloc(1, sizeof(**slot));
-    struct slice_stack *stack = *slot;
+    uint32_t *place = KYMO_ARRAY_SLOT(&walk->stack_places, event->track->index);
+    if (!place || (event->kind == KYMO_READ_END && !*place))
+        return kymo_error_unless(place);
+    struct slice_stack *stack = *place ? &walk->stacks.items[*place - 1] : take_stack(walk, place);
     if (!stack)
         return kymo_error_no_memory();
     size_t start = stack->arguments.size;
@@ -347,14 +354,15 @@ static struct kymo_error *enter_window(struct walk *walk)
     walk->in_window = true;
     struct kymo_error *err = NULL;
     for (size_t i = 0; !err && i < walk->pasts.count; i++) {
-        struct kymo_trace_track *track = walk->trace->tracks.items[i];
+        if (!walk->pasts.items[i].holds_value)
+            continue;
+        struct kymo_trace_track *track = kymo_trace_track_at(walk->trace, i);
         struct kymo_trace_event event = { .kind = KYMO_READ_COUNTER,
                                           .time_ns = walk->selection->from_ns,
                                           .track = track,
-                                          .thread = track->thread,
+                                          .thread = track->home->thread,
                                           .value = walk->pasts.items[i].held_value };
-        if (walk->pasts.items[i].holds_value)
-            err = walk->visitor.event(walk->context, &event);
+        err = walk->visitor.event(walk->context, &event);
     }
     return err;
 }
@@ -395,9 +403,9 @@ static struct kymo_error *finish(struct walk *walk)
             KYMO_ERROR_INVALID, "--from and --to leave nothing of %s, which is %s long",
             walk->query->path, kymo_duration_format(trace->end_ns - trace->start_ns).text);
     struct kymo_error *err = NULL;
-    for (size_t i = 0; i < walk->stacks.count; i++)
-        while (!err && has_open_slice(walk->stacks.items[i]))
-            err = close_slice(walk, trace->tracks.items[i], trace->end_ns, false);
+    for (size_t i = 0; i < walk->stack_places.count; i++)
+        while (!err && walk->stack_places.items[i])
+            err = close_slice(walk, kymo_trace_track_at(trace, i), trace->end_ns, false);
     for (size_t i = 0; !err && walk->visitor.stretch && i < walk->threads.count; i++) {
         struct kymo_stretch ended = { .thread = trace->threads.items[i], .end_ns = trace->end_ns };
         err = change_state(walk, &ended, KYMO_STATE_UNKNOWN);
@@ -407,22 +415,13 @@ static struct kymo_error *finish(struct walk *walk)
     return err ? err : kymo_error_unless(!trace->out_of_memory);
 }
 
-static void destroy_stack(struct slice_stack *stack)
-{
-    if (!stack)
-        return;
-    free(stack->open.items);
-    kymo_buffer_deinit(&stack->arguments);
-    free(stack);
-}
-
 static void walk_deinit(struct walk *walk)
 {
-    KYMO_ARRAY_FOREACH(stack, &walk->stacks)
-        destroy_stack(*stack);
-    KYMO_ARRAY_FOREACH(stack, &walk->spare_stacks)
-        destroy_stack(*stack);
-    free(walk->spare_stacks.items);
+    KYMO_ARRAY_FOREACH(stack, &walk->stacks) {
+        free(stack->open.items);
+        kymo_buffer_deinit(&stack->arguments);
+    }
+    free(walk->stack_places.items);
     free(walk->stacks.items);
     free(walk->pasts.items);
     free(walk->threads.items);

@@ -61,15 +61,15 @@ static struct row *thread_row(struct chrome *chrome, const struct kymo_trace_thr
 
 static uint32_t track_pid(const struct kymo_trace_track *track)
 {
-    return track->thread    ? pid_of(track->thread)
-           : track->process ? (uint32_t)track->process->pid
-                            : MACHINE_PID;
+    return track->home->thread    ? pid_of(track->home->thread)
+           : track->home->process ? (uint32_t)track->home->process->pid
+                                  : MACHINE_PID;
 }
 
 static struct row *track_row(struct chrome *chrome, const struct kymo_trace_track *track)
 {
     if (track->is_thread)
-        return thread_row(chrome, track->thread);
+        return thread_row(chrome, track->home->thread);
     return place(KYMO_ARRAY_SLOT(&chrome->tracks, track->index), track_pid(track),
                  FIRST_TRACK_TID + track->index);
 }
@@ -178,12 +178,12 @@ static void put_counter(struct chrome *chrome, const struct kymo_trace_event *ev
     struct kymo_buffer *out = &chrome->out;
     const struct kymo_trace_track *track = event->track;
     kymo_json_put_name(out, chrome->trace, track->name);
-    if (track->thread || (track->parent && track->parent->name)) {
+    if (track->home->thread || kymo_track_parent_name(track)) {
         KYMO_PUT_LITERAL(out, ",\"id\":");
-        if (track->thread)
-            kymo_buffer_printf(out, "\"%d\"", track->thread->tid);
+        if (track->home->thread)
+            kymo_buffer_printf(out, "\"%d\"", track->home->thread->tid);
         else
-            kymo_json_put_name(out, chrome->trace, track->parent->name);
+            kymo_json_put_name(out, chrome->trace, kymo_track_parent_name(track));
     }
     KYMO_PUT_LITERAL(out, ",\"args\":{\"value\":");
     kymo_json_put_real(out, event->value);
@@ -252,16 +252,17 @@ static struct kymo_error *name_rows(struct chrome *chrome)
                        kymo_trace_text(trace, thread->name));
     }
     for (size_t i = 0; !err && i < chrome->tracks.count; i++) {
-        const struct kymo_trace_track *track = trace->tracks.items[i];
+        const struct kymo_trace_track *track = kymo_trace_track_at(trace, i);
         const struct kymo_trace_process *process = kymo_track_process(track);
         const char *own = kymo_trace_text(trace, track->name);
         name.size = 0;
-        if (track->thread)
-            kymo_buffer_printf(&name, "%s %d: %s", kymo_trace_text(trace, track->thread->name),
-                               track->thread->tid, own);
+        if (track->home->thread)
+            kymo_buffer_printf(&name, "%s %d: %s",
+                               kymo_trace_text(trace, track->home->thread->name),
+                               track->home->thread->tid, own);
         err = name_row(chrome, &chrome->tracks.items[i],
                        process ? kymo_trace_text(trace, process->name) : "Machine",
-                       track->thread ? kymo_buffer_text(&name) : own);
+                       track->home->thread ? kymo_buffer_text(&name) : own);
     }
     for (size_t i = 0; !err && i < chrome->cpus.count; i++) {
         name.size = 0;

@@ -101,15 +101,15 @@ static bool note_selection(struct cutter *cutter)
             ok = ok && kymo_map_put_number(&cut->tids, (uint32_t)(*thread)->tid, true);
     if (!cut->is_narrowed && !cut->from_ns)
         return ok; /* no track is left out, and none has a value to hold */
-    KYMO_ARRAY_FOREACH(read, &cut->trace->tracks) {
-        struct track *track =
-            KYMO_ARRAY_BY_KEY(&cutter->tracks, &cutter->track_places, (*read)->uuid);
-        const struct kymo_trace_process *process = kymo_track_process(*read);
+    for (size_t i = 0; i < cut->trace->track_count; i++) {
+        const struct kymo_trace_track *read = kymo_trace_track_at(cut->trace, i);
+        struct track *track = KYMO_ARRAY_BY_KEY(&cutter->tracks, &cutter->track_places, read->uuid);
+        const struct kymo_trace_process *process = kymo_track_process(read);
         if (!track)
             return false;
-        if (!(*read)->uuid)
+        if (!read->uuid)
             continue;
-        track->read = *read;
+        track->read = read;
         track->is_unwanted = process && !kymo_selection_has_process(selection, process);
     }
     return ok;

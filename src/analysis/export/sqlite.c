@@ -195,7 +195,7 @@ static struct kymo_error *on_slice(void *context, const struct kymo_slice *slice
     struct database *database = context;
     struct kymo_sql_rows *rows = start_row(database, SLICE);
     kymo_sql_add_id(rows, refer(database, TRACK, slice->track->index));
-    kymo_sql_add_id(rows, ID_OF(database, THREAD, slice->track->thread));
+    kymo_sql_add_id(rows, ID_OF(database, THREAD, slice->track->home->thread));
     kymo_sql_add_text(rows, kinds[slice->kind]);
     add_name(database, rows, slice->name);
     add_name(database, rows, slice->category);
@@ -274,11 +274,11 @@ static void describe(struct database *database, enum table table, size_t index)
         kymo_sql_add_id(rows, frame->address);
         kymo_sql_add_number(rows, frame->in_kernel);
     } else if (table == TRACK) {
-        const struct kymo_trace_track *track = trace->tracks.items[index];
+        const struct kymo_trace_track *track = kymo_trace_track_at(trace, index);
         kymo_sql_add_id(rows, ID_OF(database, PROCESS, kymo_track_process(track)));
-        kymo_sql_add_id(rows, ID_OF(database, THREAD, track->thread));
+        kymo_sql_add_id(rows, ID_OF(database, THREAD, track->home->thread));
         add_name(database, rows, track->name);
-        add_name(database, rows, track->parent ? track->parent->name : 0);
+        add_name(database, rows, kymo_track_parent_name(track));
     } else if (table == THREAD) {
         const struct kymo_trace_thread *thread = trace->threads.items[index];
         kymo_sql_add_id(rows, ID_OF(database, PROCESS, thread->process));

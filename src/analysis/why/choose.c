@@ -13,7 +13,7 @@ static struct kymo_subject subject_of(const struct kymo_occurrence *occurrence)
     const struct kymo_trace_track *track = occurrence->track;
     return (struct kymo_subject){
         .inquiry = { .period = { occurrence->begin_ns, occurrence->end_ns }, .track = track },
-        .thread = track->thread,
+        .thread = track->home->thread,
         .finished = occurrence->finished,
     };
 }
@@ -51,7 +51,7 @@ static bool choose_outlier(struct kymo_why *why)
     uint64_t worst_ns = 0;
     KYMO_ARRAY_FOREACH(row, &why->summary->spans) {
         uint64_t ns = kymo_occurrence_length(&row->slowest[0]);
-        if (!row->slowest[0].track->thread)
+        if (!row->slowest[0].track->home->thread)
             continue;
         if (!longest || ns > kymo_occurrence_length(&longest->slowest[0]))
             longest = row;
@@ -222,8 +222,9 @@ static bool choose_slow_span(struct kymo_why *why, const struct kymo_trigger_row
     const struct kymo_occurrence *first = NULL;
     for (size_t i = 0; i < KYMO_SLOWEST && !first; i++) {
         const struct kymo_occurrence *slow = &row->slowest[i];
-        if (slow->track && slow->track->thread && slow->track->thread->tid == trigger->tid &&
-            slow->begin_ns <= trigger->time_ns && trigger->time_ns <= slow->end_ns)
+        if (slow->track && slow->track->home->thread &&
+            slow->track->home->thread->tid == trigger->tid && slow->begin_ns <= trigger->time_ns &&
+            trigger->time_ns <= slow->end_ns)
             first = slow;
     }
     why->choice = "the span that fired the trigger";

@@ -70,11 +70,12 @@ static struct kymo_error *on_slice(void *context, const struct kymo_slice *slice
     bool is_span = slice->kind == KYMO_SLICE_SPAN;
     if (kymo_cursor_left(&slice->arguments))
         note_arguments(evidence, slice);
-    if (!slice->track->thread || slice->kind == KYMO_SLICE_LIFE || (!is_span && slice->depth) ||
+    if (!slice->track->home->thread || slice->kind == KYMO_SLICE_LIFE ||
+        (!is_span && slice->depth) ||
         !matters(evidence, period, is_span ? kymo_period_length(period) * SPAN_SHARE : UINT64_MAX))
         return NULL;
     struct kymo_seen_thread *thread =
-        KYMO_ARRAY_SLOT(&evidence->threads, slice->track->thread->index);
+        KYMO_ARRAY_SLOT(&evidence->threads, slice->track->home->thread->index);
     if (!thread)
         return kymo_error_no_memory();
     struct kymo_seen_slices *slices = is_span                          ? &thread->spans

@@ -39,20 +39,9 @@ enum kymo_queued_kind {
     KYMO_QUEUED_GAUGE,   /* pid or 0, name, value */
 };
 
-/* It is kept small, since a trace may have one for each async span. */
-struct kymo_decoded_track {
-    struct kymo_trace_track shown;
-    struct kymo_stream events;
-    union {
-        uint64_t parent_uuid;
-        uint64_t number; /* tells apart implied tracks of one owner and name */
-    };
-    struct kymo_track_extras *extras; /* or NULL */
-};
-
 /* What only the tracks of tasks, counters and whole slices need. */
 struct kymo_track_extras {
-    struct kymo_decoded_track *track;
+    struct kymo_trace_track *track;
     struct kymo_stream descriptors, early_ends;
     pid_t pid, tid; /* from its descriptor */
     bool is_incremental;
@@ -86,7 +75,7 @@ struct kymo_sequence {
     bool is_started, has_state;
     struct kymo_map interned; /* by table and iid */
     uint32_t default_clock;
-    struct kymo_decoded_track *default_track;
+    struct kymo_trace_track *default_track;
     struct kymo_timebase timebase;
     struct kymo_sequence_clock clocks[KYMO_SEQUENCE_CLOCKS];
 };
@@ -106,6 +95,7 @@ struct kymo_decoder {
 
     /* In file order. */
     struct kymo_map sequences, measures;
+    struct kymo_map extras;                       /* by the track's index */
     uint32_t *track_slots, track_mask;            /* the index by uuid */
     KYMO_ARRAY(struct kymo_trace_frame) mappings; /* each as a frame in it that has no name */
     KYMO_ARRAY(struct kymo_clock_offset) clocks[KYMO_BUILTIN_CLOCKS];
@@ -119,7 +109,7 @@ struct kymo_decoder {
     kymo_string_id flow, terminating_flow; /* 0 until they are needed */
 
     /* In time order. */
-    struct kymo_map processes, implied_tracks, address_spaces;
+    struct kymo_map processes, implied_tracks, homes, address_spaces;
 };
 
 static inline kymo_string_id kymo_decoder_intern(struct kymo_decoder *decoder,
@@ -167,17 +157,27 @@ static inline uint32_t kymo_sequence_lookup(const struct kymo_sequence *sequence
     return (uint32_t)kymo_map_get_number(&sequence->interned, kymo_sequence_key(table, iid));
 }
 
-/* tracks.c. NULL if there is none. */
-struct kymo_decoded_track *kymo_decoder_find_track(const struct kymo_decoder *decoder,
-                                                   uint64_t uuid);
+/* tracks.c */
+extern const struct kymo_track_home kymo_track_nowhere;
+/* NULL if there is none. */
+struct kymo_trace_track *kymo_decoder_find_track(const struct kymo_decoder *decoder, uint64_t uuid);
 /* Each of these is made on first use, and is NULL when out of memory. */
-struct kymo_decoded_track *kymo_decoder_track(struct kymo_decoder *decoder, uint64_t uuid);
+struct kymo_trace_track *kymo_decoder_track(struct kymo_decoder *decoder, uint64_t uuid);
 struct kymo_track_extras *kymo_decoder_extras(struct kymo_decoder *decoder,
-                                              struct kymo_decoded_track *track);
-/* The track that has no descriptor but this owner, name and number. */
+                                              struct kymo_trace_track *track);
+/* The track that has no descriptor, and is like this one in its home, name and number. */
 struct kymo_trace_track *kymo_decoder_implied_track(struct kymo_decoder *decoder,
-                                                    const struct kymo_trace_track *like,
-                                                    uint64_t number);
+                                                    const struct kymo_trace_track *like);
+/* A lasting home with these contents. Out of memory, it is an empty one. */
+const struct kymo_track_home *kymo_decoder_home(struct kymo_decoder *decoder,
+                                                const struct kymo_track_home *like);
+
+/* NULL if it has none. */
+static inline struct kymo_track_extras *
+kymo_decoder_find_extras(const struct kymo_decoder *decoder, const struct kymo_trace_track *track)
+{
+    return track->has_extras ? kymo_map_get(&decoder->extras, track->index) : NULL;
+}
 
 /* track_event.c. These take pointers, since a cursor would go through memory for every event. */
 void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns, bool has_time,
@@ -209,9 +209,9 @@ struct kymo_trace_thread *kymo_decoder_thread(struct kymo_decoder *decoder, pid_
 struct kymo_trace_thread *kymo_decoder_fork(struct kymo_decoder *decoder,
                                             struct kymo_trace_thread *parent, pid_t tid,
                                             bool is_thread);
-void kymo_decoder_bind_track(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+void kymo_decoder_bind_track(struct kymo_decoder *decoder, struct kymo_trace_track *track,
                              uint64_t time_ns);
-void kymo_decoder_name_task(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+void kymo_decoder_name_task(struct kymo_decoder *decoder, struct kymo_trace_track *track,
                             kymo_string_id name);
 void kymo_decoder_finish_tasks(struct kymo_decoder *decoder);
 

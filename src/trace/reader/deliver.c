@@ -27,21 +27,21 @@ static inline void emit(struct kymo_decoder *decoder, const struct kymo_trace_ev
 }
 
 static void emit_on(struct kymo_decoder *decoder, const struct kymo_trace_track *like,
-                    uint64_t number, struct kymo_trace_event *event)
+                    struct kymo_trace_event *event)
 {
-    event->track = kymo_decoder_implied_track(decoder, like, number);
-    event->thread = like->thread;
+    event->track = kymo_decoder_implied_track(decoder, like);
+    event->thread = like->home->thread;
     if (event->track)
         emit(decoder, event);
 }
 
-static void deliver_track_event(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+static void deliver_track_event(struct kymo_decoder *decoder, struct kymo_trace_track *track,
                                 const struct kymo_queued *record, struct kymo_trace_event *event)
 {
-    if (KYMO_UNLIKELY(!track->shown.is_bound))
+    if (KYMO_UNLIKELY(!track->is_bound))
         kymo_decoder_bind_track(decoder, track, record->time_ns);
-    event->track = &track->shown;
-    event->thread = track->shown.thread;
+    event->track = track;
+    event->thread = track->home->thread;
     if (event->kind == KYMO_READ_COUNTER) {
         uint64_t bits = __builtin_bswap64(record->fields[0]);
         memcpy(&event->value, &bits, sizeof(bits));
@@ -128,11 +128,8 @@ static void deliver_tracepoint(struct kymo_decoder *decoder, const uint64_t *fie
     event->kind = (enum kymo_trace_event_kind)fields[1];
     event->name = (kymo_string_id)fields[2];
     event->category = (kymo_string_id)fields[3];
-    struct kymo_trace_track track = {
-        .thread = named_thread(decoder, fields[0], 0, event->time_ns),
-        .name = event->category,
-    };
-    emit_on(decoder, &track, 0, event);
+    struct kymo_track_home home = { .thread = named_thread(decoder, fields[0], 0, event->time_ns) };
+    emit_on(decoder, &(struct kymo_trace_track){ .name = event->category, .home = &home }, event);
 }
 
 static void deliver_marker(struct kymo_decoder *decoder, const uint64_t *fields,
@@ -145,16 +142,18 @@ static void deliver_marker(struct kymo_decoder *decoder, const uint64_t *fields,
                                                  : KYMO_READ_COUNTER;
     event->name = (kymo_string_id)fields[3];
     event->value = (double)(int64_t)fields[4];
-    struct kymo_trace_track track = { 0 };
+    struct kymo_track_home home = { 0 };
+    struct kymo_trace_track track = { .home = &home };
     if (strchr("BEI", phase)) {
         /* The pid in the text may be another namespace's, so it does not place the thread. */
-        track.thread = named_thread(decoder, fields[0], 0, event->time_ns);
-        track.is_thread = track.thread != NULL;
+        home.thread = named_thread(decoder, fields[0], 0, event->time_ns);
+        track.is_thread = home.thread != NULL;
     } else {
-        track.process = kymo_decoder_process(decoder, (pid_t)fields[2]);
+        home.process = kymo_decoder_process(decoder, (pid_t)fields[2]);
         track.name = event->name;
+        track.number = phase == 'S' || phase == 'F' ? ~fields[4] : 0;
     }
-    emit_on(decoder, &track, phase == 'S' || phase == 'F' ? ~fields[4] : 0, event);
+    emit_on(decoder, &track, event);
 }
 
 static void deliver_gauge(struct kymo_decoder *decoder, struct kymo_trace_process *process,
@@ -162,8 +161,9 @@ static void deliver_gauge(struct kymo_decoder *decoder, struct kymo_trace_proces
 {
     event->kind = KYMO_READ_COUNTER;
     event->value = (double)(int64_t)fields[2];
-    struct kymo_trace_track track = { .process = process, .name = (kymo_string_id)fields[1] };
-    emit_on(decoder, &track, 0, event);
+    struct kymo_trace_track track = { .name = (kymo_string_id)fields[1],
+                                      .home = &(struct kymo_track_home){ .process = process } };
+    emit_on(decoder, &track, event);
 }
 
 /* One process may change another's memory, which is then known only by its address space. */
@@ -201,15 +201,15 @@ static void deliver_cpu_event(struct kymo_decoder *decoder, struct kymo_decoded_
 }
 
 /* kymo stamps a thread's descriptor with the thread's start. */
-static void note_descriptor(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+static void note_descriptor(struct kymo_decoder *decoder, struct kymo_trace_track *track,
                             const struct kymo_queued *record)
 {
     const struct kymo_trace *trace = decoder->trace;
     kymo_decoder_name_task(decoder, track, (kymo_string_id)record->fields[0]);
-    if (decoder->is_kymos && record->fields[1] && track->shown.thread && trace->events &&
+    if (decoder->is_kymos && record->fields[1] && track->home->thread && trace->events &&
         record->time_ns > trace->start_ns) {
-        track->shown.thread->born = true;
-        touch(track->shown.thread, record->time_ns);
+        track->home->thread->born = true;
+        touch(track->home->thread, record->time_ns);
     }
 }
 
@@ -243,7 +243,7 @@ static inline void deliver(struct kymo_decoder *decoder, struct kymo_stream *str
     const uint64_t *fields = record->fields;
     if (record->kind <= KYMO_QUEUED_COUNTER) {
         event.kind = (enum kymo_trace_event_kind)record->kind;
-        deliver_track_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_decoded_track, events),
+        deliver_track_event(decoder, KYMO_CONTAINER_OF(stream, struct kymo_trace_track, events),
                             record, &event);
     } else if (record->kind == KYMO_QUEUED_DESCRIBE) {
         note_descriptor(decoder,

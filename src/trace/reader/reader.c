@@ -297,6 +297,10 @@ static void decoder_deinit(struct kymo_decoder *decoder)
     free(decoder->mappings.items);
     free(decoder->comms.items);
     kymo_map_deinit(&decoder->sequences);
+    KYMO_MAP_FOREACH(entry, &decoder->extras)
+        free(entry->pointer);
+    kymo_map_deinit(&decoder->extras);
+    kymo_map_deinit(&decoder->homes);
     free(decoder->track_slots);
     kymo_map_deinit(&decoder->measures);
     kymo_map_deinit(&decoder->processes);

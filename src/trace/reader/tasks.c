@@ -103,50 +103,49 @@ struct kymo_trace_thread *kymo_decoder_fork(struct kymo_decoder *decoder,
 }
 
 /* A second descriptor for one id, with another uuid, means that the id was reused. */
-static void bind_task(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
-                      uint64_t time_ns)
+static struct kymo_track_home bind_task(struct kymo_decoder *decoder,
+                                        const struct kymo_track_extras *task, uint64_t time_ns)
 {
-    pid_t pid = track->extras->pid, tid = track->extras->tid;
+    pid_t pid = task->pid, tid = task->tid;
     if (tid) {
         struct kymo_trace_thread *thread = kymo_decoder_thread(decoder, pid, tid, time_ns);
         if (thread && thread->track_uuid && new_thread(decoder, tid))
             thread = kymo_decoder_thread(decoder, pid, tid, time_ns);
         if (thread)
-            thread->track_uuid = track->shown.uuid;
-        track->shown.thread = thread;
-        track->shown.is_thread = thread != NULL;
-        return;
+            thread->track_uuid = task->track->uuid;
+        task->track->is_thread = thread != NULL;
+        return (struct kymo_track_home){ .thread = thread };
     }
     struct kymo_trace_process *process = kymo_decoder_process(decoder, pid);
     if (process && process->track_uuid)
         process = new_process(decoder, pid);
     if (process)
-        process->track_uuid = track->shown.uuid;
-    track->shown.process = process;
+        process->track_uuid = task->track->uuid;
+    return (struct kymo_track_home){ .process = process };
 }
 
-void kymo_decoder_bind_track(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+void kymo_decoder_bind_track(struct kymo_decoder *decoder, struct kymo_trace_track *track,
                              uint64_t time_ns)
 {
-    struct kymo_decoded_track *chain[TRACK_DEPTH_LIMIT], *above = track;
+    struct kymo_trace_track *chain[TRACK_DEPTH_LIMIT], *above = track;
+    struct kymo_track_home home = { 0 };
     size_t depth = 0;
-    for (; above && !above->shown.is_bound && depth < TRACK_DEPTH_LIMIT; depth++) {
-        above->shown.is_bound = true;
+    for (; above && !above->is_bound && depth < TRACK_DEPTH_LIMIT; depth++) {
+        const struct kymo_track_extras *extras = kymo_decoder_find_extras(decoder, above);
+        bool is_task = extras && (extras->pid || extras->tid);
+        uint64_t parent_uuid = is_task ? 0 : above->parent_uuid;
+        if (is_task)
+            home = bind_task(decoder, extras, time_ns);
+        above->is_bound = true;
+        above->home = &kymo_track_nowhere; /* for parents that form a ring */
         chain[depth] = above;
-        bool is_task = above->extras && (above->extras->pid || above->extras->tid);
-        above = is_task || !above->parent_uuid
-                    ? NULL
-                    : kymo_decoder_find_track(decoder, above->parent_uuid);
+        above = parent_uuid ? kymo_decoder_find_track(decoder, parent_uuid) : NULL;
     }
+    if (above && above->is_bound)
+        home = *above->home;
     for (; depth--; above = chain[depth]) {
-        struct kymo_trace_track *shown = &chain[depth]->shown;
-        if (above) {
-            shown->parent = &above->shown;
-            shown->thread = above->shown.thread;
-            shown->process = above->shown.process;
-        } else if (chain[depth]->extras) {
-            bind_task(decoder, chain[depth], time_ns);
-        }
+        home.parent = above;
+        chain[depth]->home = kymo_decoder_home(decoder, &home);
     }
 }
 
@@ -154,12 +153,12 @@ void kymo_decoder_bind_track(struct kymo_decoder *decoder, struct kymo_decoded_t
  * kymo describes a thread again when it is renamed, which a switch shows only if the thread runs
  * again. Others describe it once, so the kernel's name is newer.
  */
-void kymo_decoder_name_task(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+void kymo_decoder_name_task(struct kymo_decoder *decoder, struct kymo_trace_track *track,
                             kymo_string_id name)
 {
     kymo_decoder_bind_track(decoder, track, 0);
-    struct kymo_trace_thread *thread = track->shown.thread;
-    struct kymo_trace_process *process = track->shown.process;
+    struct kymo_trace_thread *thread = track->home->thread;
+    struct kymo_trace_process *process = track->home->process;
     if (name && thread && (decoder->is_kymos || !thread->named_by_kernel)) {
         thread->name = name;
         thread->named_by_recorder = decoder->is_kymos;
@@ -188,6 +187,9 @@ static void shorten_name(struct kymo_decoder *decoder, struct kymo_trace_process
 void kymo_decoder_finish_tasks(struct kymo_decoder *decoder)
 {
     struct kymo_trace *trace = decoder->trace;
+    for (size_t i = 0; i < trace->track_count; i++)
+        if (!kymo_trace_track_at(trace, i)->is_bound)
+            kymo_trace_track_at(trace, i)->home = &kymo_track_nowhere;
     KYMO_ARRAY_FOREACH(thread, &trace->threads)
         if (!(*thread)->process)
             join(*thread, new_process(decoder, (*thread)->tid));

@@ -11,13 +11,12 @@ void kymo_trace_deinit(struct kymo_trace *trace)
         free(*thread);
     KYMO_ARRAY_FOREACH(block, &trace->track_blocks)
         free(*block);
-    KYMO_ARRAY_FOREACH(extras, &trace->track_extras)
-        free(*extras);
+    KYMO_ARRAY_FOREACH(home, &trace->homes)
+        free(*home);
     free(trace->track_blocks.items);
-    free(trace->track_extras.items);
+    free(trace->homes.items);
     free(trace->processes.items);
     free(trace->threads.items);
-    free(trace->tracks.items);
     free(trace->frames.items);
     free(trace->stacks.items);
     free(trace->measures.items);

@@ -13,6 +13,7 @@
 
 #include "base/intern.h"
 #include "trace/reader/packets.h"
+#include "trace/reader/queue.h"
 
 /* An id in the trace's strings. 0 is the empty string. */
 typedef uint32_t kymo_string_id;
@@ -52,16 +53,32 @@ struct kymo_trace_thread {
     uint64_t track_uuid;
 };
 
-/* A row of slices or of counter values. Its thread and process are set by its first event. */
+/* Where a track belongs. Tracks share it. */
+struct kymo_track_home {
+    const struct kymo_trace_track *parent; /* or NULL */
+    struct kymo_trace_thread *thread;      /* that it, or a track above it, belongs to; or NULL */
+    struct kymo_trace_process *process;    /* likewise, for a track with no thread */
+};
+
+#define KYMO_TRACK_INDEX_BITS 28
+#define KYMO_TRACK_BLOCK 1024
+
+/* A row of slices or of counter values. A trace may have one for each async span. */
 struct kymo_trace_track {
-    uint32_t index;
+    uint32_t index : KYMO_TRACK_INDEX_BITS;
+    uint32_t is_thread : 1;                /* it is the thread's own track, not one below it */
+    uint32_t is_implied : 1;               /* by kernel or polled events */
+    uint32_t is_bound : 1, has_extras : 1; /* private */
     kymo_string_id name;
-    uint64_t uuid; /* of its descriptor; 0 for a track that kernel or polled events imply */
-    struct kymo_trace_track *parent;    /* or NULL */
-    struct kymo_trace_thread *thread;   /* that it, or a track above it, belongs to; or NULL */
-    struct kymo_trace_process *process; /* likewise, for a track with no thread */
-    bool is_thread;                     /* it is the thread's own track, not one below it */
-    bool is_implied, is_bound;          /* private */
+    uint64_t uuid; /* of its descriptor; 0 if it is implied */
+    union {
+        const struct kymo_track_home *home; /* from its first event, or the end of reading */
+        uint64_t parent_uuid;               /* private: until it is bound */
+    };
+    union { /* private */
+        struct kymo_stream events;
+        uint64_t number; /* tells apart implied tracks of one owner and name */
+    };
 };
 
 struct kymo_trace_frame {
@@ -88,7 +105,7 @@ struct kymo_trace_measure {
 struct kymo_trace {
     KYMO_ARRAY(struct kymo_trace_process *) processes;
     KYMO_ARRAY(struct kymo_trace_thread *) threads;
-    KYMO_ARRAY(struct kymo_trace_track *) tracks;
+    size_t track_count; /* see kymo_trace_track_at() */
     KYMO_ARRAY(struct kymo_trace_frame) frames;
     KYMO_ARRAY(struct kymo_trace_stack) stacks;     /* the first entry stands for the empty stack */
     KYMO_ARRAY(struct kymo_trace_measure) measures; /* in the order of the file */
@@ -106,7 +123,8 @@ struct kymo_trace {
     /* The rest is private. */
     struct kymo_intern strings, frame_ids;
     struct kymo_map stack_ids, latest_threads;
-    KYMO_ARRAY(void *) track_blocks, track_extras;
+    KYMO_ARRAY(struct kymo_trace_track *) track_blocks;
+    KYMO_ARRAY(struct kymo_track_home *) homes;
 };
 
 void kymo_trace_deinit(struct kymo_trace *trace);
@@ -144,7 +162,18 @@ static inline kymo_stack_id kymo_stack_callers(const struct kymo_trace *trace, k
 #define KYMO_STACK_FOREACH(at, trace, stack) \
     for (kymo_stack_id at = (stack); at; (at) = kymo_stack_callers(trace, at))
 
+static inline struct kymo_trace_track *kymo_trace_track_at(const struct kymo_trace *trace,
+                                                           size_t index)
+{
+    return &trace->track_blocks.items[index / KYMO_TRACK_BLOCK][index % KYMO_TRACK_BLOCK];
+}
+
+static inline kymo_string_id kymo_track_parent_name(const struct kymo_trace_track *track)
+{
+    return track->home->parent ? track->home->parent->name : 0;
+}
+
 static inline struct kymo_trace_process *kymo_track_process(const struct kymo_trace_track *track)
 {
-    return track->thread ? track->thread->process : track->process;
+    return track->home->thread ? track->home->thread->process : track->home->process;
 }

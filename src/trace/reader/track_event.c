@@ -48,16 +48,18 @@ void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns, bool
                           field.number == PB_TRACK_COUNTER;
         }
     }
-    struct kymo_decoded_track *track = kymo_decoder_track(decoder, uuid);
+    struct kymo_trace_track *track = kymo_decoder_track(decoder, uuid);
     if (!track)
         return;
-    track->parent_uuid = parent_uuid;
+    if (!track->is_bound)
+        track->parent_uuid = parent_uuid;
     kymo_string_id name = kymo_decoder_intern(decoder, text);
     if (name)
-        track->shown.name = name;
-    if (has_extras ? kymo_decoder_extras(decoder, track) : track->extras)
-        describe_extras(decoder, track->extras, time_ns, has_time,
-                        (struct kymo_cursor){ at, end, false });
+        track->name = name;
+    struct kymo_track_extras *extras =
+        has_extras || track->has_extras ? kymo_decoder_extras(decoder, track) : NULL;
+    if (extras)
+        describe_extras(decoder, extras, time_ns, has_time, (struct kymo_cursor){ at, end, false });
 }
 
 /* False for a kind of value that has no flat form: a dictionary or an array. */
@@ -117,10 +119,10 @@ static void append_flow(struct kymo_decoder *decoder, const struct kymo_wire_fie
     kymo_arguments_append(&decoder->scratch, &flow);
 }
 
-static void push_counter(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+static void push_counter(struct kymo_decoder *decoder, struct kymo_trace_track *track,
                          uint64_t time_ns, double value)
 {
-    struct kymo_track_extras *extras = track->extras;
+    struct kymo_track_extras *extras = kymo_decoder_find_extras(decoder, track);
     if (extras) {
         value *= extras->multiplier;
         if (extras->is_incremental)
@@ -134,7 +136,7 @@ static void push_counter(struct kymo_decoder *decoder, struct kymo_decoded_track
 }
 
 /* The type of an event in the older form that Chromium still writes; pushes a whole slice's end. */
-static uint64_t decode_legacy(struct kymo_decoder *decoder, struct kymo_decoded_track *track,
+static uint64_t decode_legacy(struct kymo_decoder *decoder, struct kymo_trace_track *track,
                               uint64_t time_ns, struct kymo_cursor bytes)
 {
     struct kymo_wire_message legacy = kymo_wire_parse(bytes);
@@ -145,8 +147,9 @@ static uint64_t decode_legacy(struct kymo_decoder *decoder, struct kymo_decoded_
         time_ns += legacy.at[RD_LEGACY_DURATION_US].value * KYMO_MICROSECOND;
         /* Otherwise this end could close the next slice, if that begins at the same moment. */
         struct kymo_queued end = { time_ns, KYMO_QUEUED_EARLY_END, .goes_first = true };
-        if (kymo_decoder_extras(decoder, track))
-            kymo_queue_push(&decoder->queue, &track->extras->early_ends, &end, 0);
+        struct kymo_track_extras *extras = kymo_decoder_extras(decoder, track);
+        if (extras)
+            kymo_queue_push(&decoder->queue, &extras->early_ends, &end, 0);
         return PB_TYPE_BEGIN;
     case 'B':
         return PB_TYPE_BEGIN;
@@ -162,7 +165,7 @@ static uint64_t decode_legacy(struct kymo_decoder *decoder, struct kymo_decoded_
 }
 
 static inline __attribute__((always_inline)) void push_slice_event(struct kymo_decoder *decoder,
-                                                                   struct kymo_decoded_track *track,
+                                                                   struct kymo_trace_track *track,
                                                                    struct kymo_queued *record)
 {
     record->tail = kymo_cursor_over(decoder->scratch.data, decoder->scratch.size);
@@ -177,7 +180,7 @@ static inline __attribute__((always_inline)) void push_slice_event(struct kymo_d
 void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
                              uint64_t time_ns, const uint8_t *at, const uint8_t *end)
 {
-    struct kymo_decoded_track *track = sequence->default_track;
+    struct kymo_trace_track *track = sequence->default_track;
     struct kymo_cursor bytes = { at, end, false }, legacy = { 0 };
     uint64_t type = 0, name = 0, category = 0, stack = 0, arguments = 0;
     double value = 0;
@@ -228,7 +231,7 @@ void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence 
 /* Perfetto's own mark of a trigger reads like kymo's, under another name. */
 void kymo_decode_trigger(struct kymo_decoder *decoder, uint64_t time_ns, struct kymo_cursor bytes)
 {
-    struct kymo_decoded_track *track = kymo_decoder_track(decoder, 0);
+    struct kymo_trace_track *track = kymo_decoder_track(decoder, 0);
     struct kymo_argument name = {
         .name = kymo_trace_intern_text(decoder->trace, "name"),
         .type = KYMO_ARGUMENT_TEXT,
