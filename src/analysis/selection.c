@@ -133,7 +133,8 @@ struct kymo_error *kymo_selection_prepare(const struct kymo_query *query,
 
     KYMO_AUTO(kymo_trace_deinit) struct kymo_trace trace = { 0 };
     struct kymo_read_hooks hooks = { .progress = query->hooks.progress,
-                                     .context = query->hooks.context };
+                                     .context = query->hooks.context,
+                                     .ignores_arguments = true };
     struct kymo_error *err = kymo_trace_read(&trace, query->path, &hooks, ignore, NULL);
     if (!err && query->event)
         err = select_measure(query, &trace, &selection->measure);

@@ -446,7 +446,9 @@ struct kymo_error *kymo_walk(const struct kymo_query *query, const struct kymo_v
         .life = kymo_trace_intern_text(trace, KYMO_CATEGORY_LIFE),
     };
     struct kymo_error *err = kymo_selection_prepare(query, selection);
+    struct kymo_read_hooks hooks = query->hooks;
+    hooks.ignores_arguments = visitor->ignores_arguments;
     if (!err)
-        err = kymo_trace_read(trace, query->path, &query->hooks, on_event, &walk);
+        err = kymo_trace_read(trace, query->path, &hooks, on_event, &walk);
     return err ? err : finish(&walk);
 }

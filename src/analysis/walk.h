@@ -86,6 +86,7 @@ struct kymo_visitor {
     bool infers_first_stretch;
     /* Gives the samples of every measure, not just those of the selected one. */
     bool takes_every_measure;
+    bool ignores_arguments; /* as in kymo_read_hooks */
 };
 
 /* What the query came to. Reading fills it before the first visit. */

@@ -44,10 +44,10 @@ struct kymo_error *kymo_export_walk(struct kymo_export *export, const struct kym
     relay.collector.recorder_category =
         kymo_trace_intern_text(&summary->trace, KYMO_CATEGORY_RECORDER);
     summary->path = export->query->path;
-    struct kymo_visitor relays = { .slice = visitor->slice ? relay_slice : NULL,
-                                   .stretch = visitor->stretch ? relay_stretch : NULL,
-                                   .event = relay_event,
-                                   .takes_every_measure = visitor->takes_every_measure };
+    struct kymo_visitor relays = *visitor;
+    relays.slice = visitor->slice ? relay_slice : NULL;
+    relays.stretch = visitor->stretch ? relay_stretch : NULL;
+    relays.event = relay_event;
     struct kymo_error *err =
         kymo_walk(export->query, &relays, &relay, &summary->trace, &summary->selection);
     kymo_map_deinit(&relay.collector.source_places);
@@ -56,7 +56,7 @@ struct kymo_error *kymo_export_walk(struct kymo_export *export, const struct kym
 
 struct kymo_error *kymo_export_check(struct kymo_export *export)
 {
-    return kymo_export_walk(export, &(struct kymo_visitor){ 0 }, NULL);
+    return kymo_export_walk(export, &(struct kymo_visitor){ .ignores_arguments = true }, NULL);
 }
 
 static struct kymo_error *weigh_sample(void *context, const struct kymo_trace_event *event)
@@ -72,7 +72,7 @@ struct kymo_error *kymo_export_read_profile(struct kymo_export *export,
 {
     const struct kymo_query *query = export->query;
     struct kymo_summary *summary = &export->summary;
-    struct kymo_visitor samples = { .event = weigh_sample };
+    struct kymo_visitor samples = { .event = weigh_sample, .ignores_arguments = true };
     struct kymo_error *err = export->of_waits ? kymo_summary_read(query, summary)
                                               : kymo_export_walk(export, &samples, summary);
     *out = export->of_waits ? &summary->wait_profile : &summary->cpu_profile;

@@ -306,12 +306,13 @@ static void pass_watermark(struct cutter *cutter, uint64_t time_ns)
     kymo_packet_end(&cut->writer, packet);
 }
 
-static void cut_packet(struct cutter *cutter, struct kymo_cursor bytes, const uint64_t *time_ns)
+static void cut_packet(struct cutter *cutter, const uint8_t *at, const uint8_t *end,
+                       const uint64_t *time_ns)
 {
     struct kymo_buffer *out = &cutter->cut.writer.packets;
     struct kymo_cut_packet packet = { .has_time = time_ns, .time_ns = time_ns ? *time_ns : 0 };
     size_t before_packet = out->size, message = kymo_proto_begin(out, PB_TRACE_PACKET);
-    if (!kymo_cut_open_packet(&cutter->cut, bytes, &packet))
+    if (!kymo_cut_open_packet(&cutter->cut, at, end, &packet))
         return;
     if (packet.payload.number == PB_PACKET_KYMO_WATERMARK) {
         out->size = before_packet;
@@ -339,11 +340,11 @@ static void relay_progress(void *context, double share)
         hooks->progress(hooks->context, share);
 }
 
-static struct kymo_error *on_packet(void *context, struct kymo_cursor bytes,
+static struct kymo_error *on_packet(void *context, const uint8_t *at, const uint8_t *end,
                                     const uint64_t *time_ns)
 {
     struct cutter *cutter = context;
-    cut_packet(cutter, bytes, time_ns);
+    cut_packet(cutter, at, end, time_ns);
     struct kymo_writer *writer = &cutter->cut.writer;
     return KYMO_UNLIKELY(writer->failure) ? kymo_writer_flush(writer) : NULL;
 }
@@ -354,7 +355,8 @@ struct kymo_error *kymo_export_perfetto(struct kymo_export *export)
     KYMO_AUTO(cutter_deinit)
     struct cutter cutter = { .cut = { .trace = &export->summary.trace, .hooks = &query->hooks },
                              .selection = &export->summary.selection };
-    struct kymo_visitor visitor = { .slice = query->from.is_set ? note_slice : NULL };
+    struct kymo_visitor visitor = { .slice = query->from.is_set ? note_slice : NULL,
+                                    .ignores_arguments = !query->from.is_set };
     struct kymo_error *err = kymo_export_walk(export, &visitor, &cutter);
     if (err)
         return err;

@@ -93,7 +93,7 @@ static inline void kymo_cut_copy(struct kymo_cut *cut, const uint8_t *start,
 }
 
 /* Writes all of a packet but its time and payload, and fills `packet`, whose `time_ns` is set. */
-bool kymo_cut_open_packet(struct kymo_cut *cut, struct kymo_cursor bytes,
+bool kymo_cut_open_packet(struct kymo_cut *cut, const uint8_t *at, const uint8_t *end,
                           struct kymo_cut_packet *packet);
 void kymo_cut_write_time(struct kymo_buffer *out, const struct kymo_cut_packet *packet,
                          bool has_moved);

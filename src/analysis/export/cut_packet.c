@@ -40,10 +40,10 @@ static bool is_incremental(const struct kymo_cut_packet *packet)
     return clock && clock == packet->sequence->incremental_clock;
 }
 
-bool kymo_cut_open_packet(struct kymo_cut *cut, struct kymo_cursor bytes,
+bool kymo_cut_open_packet(struct kymo_cut *cut, const uint8_t *at, const uint8_t *end,
                           struct kymo_cut_packet *packet)
 {
-    struct kymo_cursor defaults = { 0 }, interned = { 0 };
+    struct kymo_cursor bytes = { at, end, false }, defaults = { 0 }, interned = { 0 };
     uint64_t sequence_id = 0;
     bool clears = false;
     const uint8_t *start;

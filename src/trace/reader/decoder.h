@@ -1,9 +1,9 @@
 /*
  * What the parts of the reader share.
  *
- * Reading has two stages. In file order, packets are decoded into records, because interned names
- * and incremental clocks depend on the packets before. In time order, records become events,
- * because what a pid means depends on the events before.
+ * Past the feed, reading has two stages. In file order, packets are decoded into records, because
+ * interned names and incremental clocks depend on the packets before. In time order, records become
+ * events, because what a pid means depends on the events before.
  */
 #pragma once
 
@@ -95,6 +95,8 @@ struct kymo_decoder {
 
     /* In file order. */
     struct kymo_map sequences, measures;
+    struct kymo_trace_track *last_track; /* that was looked up, or NULL */
+    kymo_string_id last_track_name;
     struct kymo_map extras;                       /* by the track's index */
     uint32_t *track_slots, track_mask;            /* the index by uuid */
     KYMO_ARRAY(struct kymo_trace_frame) mappings; /* each as a frame in it that has no name */
@@ -105,7 +107,7 @@ struct kymo_decoder {
     uint64_t latest_ns, ftrace_from_ns;
     bool keeps_early_ftrace;
     bool is_kymos; /* one of the recorder's own events has been seen */
-    kymo_string_id recorder_category, callstack, waker_callstack;
+    kymo_string_id recorder_category, wait_category, callstack, waker_callstack;
     kymo_string_id flow, terminating_flow; /* 0 until they are needed */
 
     /* In time order. */
@@ -171,6 +173,14 @@ struct kymo_trace_track *kymo_decoder_implied_track(struct kymo_decoder *decoder
 /* A lasting home with these contents. Out of memory, it is an empty one. */
 const struct kymo_track_home *kymo_decoder_home(struct kymo_decoder *decoder,
                                                 const struct kymo_track_home *like);
+
+/* Fetches into the cache what finding a track will need. Call it this many tracks before. */
+#define KYMO_TRACK_LOOKAHEAD 16
+KYMO_ALWAYS_INLINE void kymo_decoder_expect_track(const struct kymo_decoder *decoder, uint64_t uuid)
+{
+    if (decoder->track_slots)
+        __builtin_prefetch(&decoder->track_slots[kymo_hash_u64(uuid) & decoder->track_mask]);
+}
 
 /* NULL if it has none. */
 static inline struct kymo_track_extras *

@@ -3,10 +3,10 @@
 #include <sys/resource.h>
 
 #include "trace/reader/decoder.h"
+#include "trace/reader/feed.h"
 
-/* How much is done between two reports of progress, and checks of memory. */
+/* How many are delivered between two reports of progress, and checks of memory. */
 #define STEP_RECORDS 65536
-#define STEP_BYTES (64 * KYMO_KIB)
 /* Later times would overflow sums and differences; no clock gets there. */
 #define TIME_LIMIT_NS (UINT64_C(1) << 62)
 /* Real traces take at most about 40 times their compressed size, under `report --why`. */
@@ -15,21 +15,11 @@
 
 struct reader {
     struct kymo_decoder decoder;
-    struct kymo_packets packets;
+    struct kymo_feed feed;
+    uint64_t position;              /* in the file */
     struct kymo_sequence *sequence; /* the last one used */
     uint64_t sequence_id, known_packets;
     uint64_t memory_limit; /* for the peak of the process */
-};
-
-/* A TracePacket, but for its sequence. It is kept small, since one is made for every event. */
-struct packet {
-    uint64_t time, flags;
-    uint32_t clock;
-    bool has_time, follows_loss;
-    bool has_state; /* interned data or defaults */
-    uint32_t kind;  /* the number of its payload */
-    uint64_t value;
-    const uint8_t *at, *end; /* of the payload */
 };
 
 static bool has_failed(const struct kymo_decoder *decoder)
@@ -42,7 +32,7 @@ static bool has_failed(const struct kymo_decoder *decoder)
 static void report_progress(const struct reader *reader)
 {
     const struct kymo_decoder *decoder = &reader->decoder;
-    double read = (double)reader->packets.position / (double)reader->packets.file_size;
+    double read = (double)reader->position / (double)reader->feed.file.file_size;
     double delivered = (double)decoder->queue.popped / (double)(decoder->queue.pushed + 1);
     if (decoder->hooks.progress)
         decoder->hooks.progress(decoder->hooks.context, KYMO_MIN(read, 1) * (1 + delivered) / 2);
@@ -66,7 +56,7 @@ static void check_memory(struct reader *reader)
             KYMO_ERROR_LIMIT,
             "%s needs more memory than any real trace of its size, so it was not read "
             "(the limit is %s plus %d times the file); if it is one, record it with no compression",
-            reader->packets.path, kymo_size_format(MEMORY_ALLOWANCE).text, MEMORY_RATIO);
+            reader->feed.file.path, kymo_size_format(MEMORY_ALLOWANCE).text, MEMORY_RATIO);
 }
 
 static void deliver_until(struct reader *reader, uint64_t until_ns)
@@ -93,40 +83,9 @@ static struct kymo_sequence *find_sequence(struct reader *reader, uint64_t id)
     return reader->sequence = sequence;
 }
 
-/* Returns the packet's sequence id. */
-static inline uint64_t split_packet(struct kymo_cursor *bytes, struct packet *packet)
-{
-    uint64_t sequence_id = 0;
-    KYMO_WIRE_FOREACH(field, bytes) {
-        if (field.number == PB_PACKET_TIMESTAMP) {
-            packet->time = field.value;
-            packet->has_time = true;
-        } else if (field.number == PB_PACKET_SEQUENCE) {
-            sequence_id = field.value;
-        } else if (field.number == PB_PACKET_SEQUENCE_FLAGS) {
-            packet->flags |= field.value;
-        } else if (field.number == PB_PACKET_TIMESTAMP_CLOCK) {
-            packet->clock = (uint32_t)field.value;
-        } else if (field.number == PB_PACKET_INTERNED_DATA || field.number == PB_PACKET_DEFAULTS) {
-            packet->has_state = true;
-        } else if (field.number == RD_PACKET_STATE_CLEARED) {
-            packet->flags |= field.value ? PB_SEQUENCE_CLEARED : 0;
-        } else if (field.number == PB_PACKET_PREVIOUS_DROPPED) {
-            packet->follows_loss = field.value;
-        } else if (field.bytes.at || field.number == PB_PACKET_KYMO_WATERMARK) {
-            /* Any other number is a remark about the packet, such as who wrote it. */
-            packet->kind = field.number;
-            packet->value = field.value;
-            packet->at = field.bytes.at;
-            packet->end = field.bytes.end;
-        }
-    }
-    return sequence_id;
-}
-
 /* False if the packet needs state that was lost. */
 static inline bool update_sequence(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
-                                   const struct packet *packet)
+                                   const struct kymo_packet *packet)
 {
     /* Perfetto's daemons flag each sequence's first packet as if it followed a loss. */
     if (KYMO_UNLIKELY(packet->follows_loss)) {
@@ -134,11 +93,9 @@ static inline bool update_sequence(struct kymo_decoder *decoder, struct kymo_seq
         sequence->has_state = false;
     }
     sequence->is_started = true;
-    if (KYMO_UNLIKELY(packet->flags & PB_SEQUENCE_CLEARED))
+    if (KYMO_UNLIKELY(packet->clears_state))
         kymo_sequence_clear(sequence);
-    if (!sequence->has_state && (packet->flags & PB_SEQUENCE_NEEDS_STATE))
-        return false;
-    return true;
+    return sequence->has_state || !packet->needs_state;
 }
 
 static void decode_state(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
@@ -153,13 +110,10 @@ static void decode_state(struct kymo_decoder *decoder, struct kymo_sequence *seq
 }
 
 /* False for a kind of packet that the reader does not know. */
-static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence,
-                           const struct packet *packet)
+static bool decode_payload(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
+                           uint32_t kind, uint64_t time_ns, struct kymo_cursor bytes)
 {
-    uint64_t time_ns = packet->time;
-    struct kymo_decoder *decoder = &reader->decoder;
-    struct kymo_cursor bytes = { packet->at, packet->end, false };
-    switch (packet->kind) {
+    switch (kind) {
     case PB_PACKET_FTRACE_EVENTS:
         kymo_decode_ftrace(decoder, bytes);
         return true;
@@ -180,11 +134,6 @@ static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence
         return true;
     case PB_PACKET_TRIGGER:
         kymo_decode_trigger(decoder, time_ns, bytes);
-        return true;
-    case PB_PACKET_KYMO_WATERMARK:
-        /* Events at the watermark itself may still come. */
-        if (packet->value)
-            deliver_until(reader, KYMO_MIN(packet->value - 1, TIME_LIMIT_NS));
         return true;
     case PB_PACKET_SYSTEM_INFO:
         bytes = kymo_wire_parse(bytes).at[PB_SYSTEM_UTSNAME].bytes;
@@ -212,71 +161,86 @@ static bool decode_payload(struct reader *reader, struct kymo_sequence *sequence
     }
 }
 
-static inline void decode_packet(struct reader *reader, const uint8_t *at, const uint8_t *end)
+static inline void decode_packet(struct reader *reader, const struct kymo_packet_group *group,
+                                 const struct kymo_packet *packet)
 {
     struct kymo_decoder *decoder = &reader->decoder;
-    struct packet packet = { 0 };
-    struct kymo_cursor bytes = { at, end, false };
-    struct kymo_sequence *sequence = find_sequence(reader, split_packet(&bytes, &packet));
-    if (KYMO_UNLIKELY(!sequence || bytes.failed)) {
+    struct kymo_sequence *sequence = find_sequence(reader, packet->sequence_id);
+    if (KYMO_UNLIKELY(!sequence || packet->is_malformed)) {
         decoder->trace->unknown_packets++;
         return;
     }
-    uint32_t kind = packet.kind;
-    bool usable = update_sequence(decoder, sequence, &packet);
-    if (usable && packet.has_state)
-        decode_state(decoder, sequence, (struct kymo_cursor){ at, end, false });
-    bool has_time = packet.has_time && kind != PB_PACKET_CLOCK_SNAPSHOT;
+    uint32_t kind = packet->kind;
+    bool usable = update_sequence(decoder, sequence, packet);
+    if (usable && packet->has_state)
+        decode_state(decoder, sequence, kymo_group_bytes(group, packet->whole));
+    bool has_time = packet->has_time && kind != PB_PACKET_CLOCK_SNAPSHOT;
+    uint64_t time = has_time ? packet->time : decoder->latest_ns;
     if (!has_time) {
-        packet.time = decoder->latest_ns;
         usable &= kind != PB_PACKET_TRACK_EVENT;
     } else if (usable) {
-        uint32_t clock = packet.clock ? packet.clock : sequence->default_clock;
-        usable = kymo_decoder_convert_time(decoder, sequence, clock, &packet.time) &&
-                 packet.time <= TIME_LIMIT_NS;
+        uint32_t clock = packet->clock ? packet->clock : sequence->default_clock;
+        usable =
+            kymo_decoder_convert_time(decoder, sequence, clock, &time) && time <= TIME_LIMIT_NS;
     }
     if (KYMO_UNLIKELY(!usable)) {
         decoder->trace->skipped_events++;
         return;
     }
-    if (KYMO_UNLIKELY(decoder->hooks.packet))
-        decoder->failure =
-            decoder->hooks.packet(decoder->hooks.context, (struct kymo_cursor){ at, end, false },
-                                  has_time ? &(uint64_t){ packet.time } : NULL);
+    if (KYMO_UNLIKELY(decoder->hooks.packet)) {
+        struct kymo_cursor whole = kymo_group_bytes(group, packet->whole);
+        decoder->failure = decoder->hooks.packet(decoder->hooks.context, whole.at, whole.end,
+                                                 has_time ? &(uint64_t){ time } : NULL);
+    }
     if (KYMO_UNLIKELY(decoder->failure || (!decoder->handler && kind != PB_PACKET_CLOCK_SNAPSHOT)))
         return;
-    decoder->latest_ns = KYMO_MAX(decoder->latest_ns, packet.time);
-    if (kind == PB_PACKET_TRACK_EVENT)
-        kymo_decode_track_event(decoder, sequence, packet.time, packet.at, packet.end);
-    else if (kind == PB_PACKET_TRACK_DESCRIPTOR)
-        kymo_decode_descriptor(decoder, packet.time, packet.has_time, packet.at, packet.end);
-    else if (!decode_payload(reader, sequence, &packet))
-        decoder->trace->unknown_packets++;
+    decoder->latest_ns = KYMO_MAX(decoder->latest_ns, time);
     reader->known_packets += kind != 0;
+    if (KYMO_UNLIKELY(kind == PB_PACKET_KYMO_WATERMARK)) {
+        /* Events at the watermark itself may still come. */
+        if (packet->watermark_ns)
+            deliver_until(reader, KYMO_MIN(packet->watermark_ns - 1, TIME_LIMIT_NS));
+        return;
+    }
+    struct kymo_cursor payload = kymo_group_bytes(group, packet->payload);
+    if (kind == PB_PACKET_TRACK_EVENT)
+        kymo_decode_track_event(decoder, sequence, time, payload.at, payload.end);
+    else if (kind == PB_PACKET_TRACK_DESCRIPTOR)
+        kymo_decode_descriptor(decoder, time, has_time, payload.at, payload.end);
+    else if (!decode_payload(decoder, sequence, kind, time, payload))
+        decoder->trace->unknown_packets++;
+}
+
+static void decode_group(struct reader *reader, const struct kymo_packet_group *group)
+{
+    size_t expected = KYMO_TRACK_LOOKAHEAD;
+    for (size_t i = 0; i < group->packets.count && !has_failed(&reader->decoder); i++) {
+        const struct kymo_packet *packet = &group->packets.items[i];
+        if (packet->kind == PB_PACKET_TRACK_DESCRIPTOR && expected < group->uuids.count)
+            kymo_decoder_expect_track(&reader->decoder, group->uuids.items[expected++]);
+        decode_packet(reader, group, packet);
+    }
+    reader->position = group->position;
+    report_progress(reader);
+    check_memory(reader);
 }
 
 static void read_all(struct reader *reader)
 {
     struct kymo_decoder *decoder = &reader->decoder;
     decoder->recorder_category = kymo_trace_intern_text(decoder->trace, KYMO_CATEGORY_RECORDER);
+    decoder->wait_category = kymo_trace_intern_text(decoder->trace, KYMO_CATEGORY_WAIT);
     decoder->callstack = kymo_trace_intern_text(decoder->trace, "callstack");
     decoder->waker_callstack = kymo_trace_intern_text(decoder->trace, "waker_callstack");
 
-    struct kymo_cursor packet;
-    size_t step_bytes = 0;
     reader->memory_limit =
-        peak_memory() + MEMORY_ALLOWANCE + MEMORY_RATIO * reader->packets.file_size;
-    while (!has_failed(decoder) && kymo_packets_next(&reader->packets, &packet)) {
-        decode_packet(reader, packet.at, packet.end);
-        step_bytes += kymo_cursor_left(&packet);
-        if (KYMO_UNLIKELY(step_bytes >= STEP_BYTES)) {
-            step_bytes = 0;
-            report_progress(reader);
-            check_memory(reader);
-        }
-    }
-    if (!reader->packets.failure)
-        deliver_until(reader, TIME_LIMIT_NS);
+        peak_memory() + MEMORY_ALLOWANCE + MEMORY_RATIO * reader->feed.file.file_size;
+    for (const struct kymo_packet_group *group;
+         !has_failed(decoder) && (group = kymo_feed_next(&reader->feed));)
+        decode_group(reader, group);
+    /* The feed is ahead, so the decoder's failure is the earlier. */
+    decoder->failure = kymo_error_first(decoder->failure, kymo_feed_close(&reader->feed));
+    deliver_until(reader, TIME_LIMIT_NS);
     decoder->trace->skipped_events += decoder->queue.pushed - decoder->queue.popped;
     kymo_decoder_finish_tasks(decoder);
 }
@@ -316,20 +280,20 @@ struct kymo_error *kymo_trace_read(struct kymo_trace *trace, const char *path,
                                  .trace = trace, .handler = handler, .context = context } };
     if (hooks)
         reader.decoder.hooks = *hooks;
-    struct kymo_error *err = kymo_packets_open(&reader.packets, path);
+    struct kymo_error *err = kymo_feed_open(&reader.feed, path);
     if (err)
         return err;
 
     read_all(&reader);
     if (hooks && hooks->progress)
         hooks->progress(hooks->context, 1);
-    err = kymo_error_first(kymo_packets_close(&reader.packets), reader.decoder.failure);
+    err = reader.decoder.failure;
     if (!err && has_failed(&reader.decoder))
         err = kymo_error_no_memory();
     decoder_deinit(&reader.decoder);
-    trace->file_size = reader.packets.file_size;
-    trace->bytes_read = reader.packets.position;
-    trace->ending = reader.packets.ending;
+    trace->file_size = reader.feed.file.file_size;
+    trace->bytes_read = reader.feed.file.position;
+    trace->ending = reader.feed.file.ending;
     if (!err && handler && !trace->events && reader.known_packets <= trace->unknown_packets)
         err = kymo_error_format(
             KYMO_ERROR_INVALID, "%s is not a Perfetto trace%s; make one with `kymo record`", path,

@@ -4,6 +4,8 @@
  * Events wait, packed into a few bytes each, until a watermark says that nothing earlier can
  * follow, or until the file ends. One that comes after its watermark is handed over late, but in
  * order on its track. Where the format leaves room, the reader does as Perfetto's engine does.
+ *
+ * Threads: the hooks and the handler run on the caller's. Another reads ahead during the call.
  */
 #pragma once
 
@@ -64,8 +66,11 @@ struct kymo_read_hooks {
     void (*progress)(void *context, double share);
     /* Sees each usable packet as it is in the file, in file order, with its time if it has one.
      * An error ends the reading. */
-    struct kymo_error *(*packet)(void *context, struct kymo_cursor bytes, const uint64_t *time_ns);
+    struct kymo_error *(*packet)(void *context, const uint8_t *at, const uint8_t *end,
+                                 const uint64_t *time_ns);
     void *context;
+    /* Spares decoding the arguments of begins and instants, except a wait's and the recorder's. */
+    bool ignores_arguments;
 };
 
 /* An error ends the reading. */

@@ -38,14 +38,20 @@ static kymo_string_id intern_hex(struct kymo_decoder *decoder, struct kymo_curso
 static void decode_string(struct kymo_decoder *decoder, struct kymo_sequence *sequence,
                           const struct kymo_wire_field *entry)
 {
-    struct kymo_wire_message string = kymo_wire_parse(entry->bytes);
-    struct kymo_cursor text = string.at[PB_INTERNED_TEXT].bytes;
+    struct kymo_cursor bytes = entry->bytes, text = { 0 };
+    uint64_t iid = 0;
+    KYMO_WIRE_FOREACH(field, &bytes) {
+        if (field.number == PB_INTERNED_IID)
+            iid = field.value;
+        else if (field.number == PB_INTERNED_TEXT)
+            text = field.bytes;
+    }
     kymo_string_id id =
         entry->number == PB_INTERNED_BUILD_ID ? intern_hex(decoder, text)
         : entry->number == PB_INTERNED_ANNOTATION_STRING
             ? kymo_trace_intern_value(decoder->trace, text.at, kymo_cursor_left(&text))
             : kymo_decoder_intern(decoder, text);
-    remember(decoder, sequence, entry->number, string.at[PB_INTERNED_IID].value, id);
+    remember(decoder, sequence, entry->number, iid, id);
 }
 
 /* Paths come in parts. Names in brackets, such as "[vdso]", have no leading slash. */

@@ -81,6 +81,8 @@ struct kymo_trace_track {
     };
 };
 
+_Static_assert(sizeof(struct kymo_trace_track) <= 32, "docs/report.md counts on this");
+
 struct kymo_trace_frame {
     kymo_string_id function; /* if not `named`, the file in brackets: "[libfoo.so]" */
     kymo_string_id file;     /* the path of its binary, or 0 */

@@ -28,6 +28,19 @@ static void describe_extras(struct kymo_decoder *decoder, struct kymo_track_extr
     KYMO_DECODER_PUSH(decoder, &extras->descriptors, time_ns, KYMO_QUEUED_DESCRIBE, name, has_time);
 }
 
+/* The tracks of async spans come in runs of one name. */
+static kymo_string_id intern_track_name(struct kymo_decoder *decoder, struct kymo_cursor text)
+{
+    if (!kymo_cursor_left(&text))
+        return 0;
+    size_t size = 0;
+    kymo_string_id *last = &decoder->last_track_name;
+    const char *known = *last ? kymo_intern_get(&decoder->trace->strings, *last, &size) : "";
+    if (size != kymo_cursor_left(&text) || memcmp(known, text.at, size) != 0)
+        *last = kymo_decoder_intern(decoder, text);
+    return *last;
+}
+
 void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns, bool has_time,
                             const uint8_t *at, const uint8_t *end)
 {
@@ -53,7 +66,7 @@ void kymo_decode_descriptor(struct kymo_decoder *decoder, uint64_t time_ns, bool
         return;
     if (!track->is_bound)
         track->parent_uuid = parent_uuid;
-    kymo_string_id name = kymo_decoder_intern(decoder, text);
+    kymo_string_id name = intern_track_name(decoder, text);
     if (name)
         track->name = name;
     struct kymo_track_extras *extras =
@@ -119,6 +132,32 @@ static void append_flow(struct kymo_decoder *decoder, const struct kymo_wire_fie
     kymo_arguments_append(&decoder->scratch, &flow);
 }
 
+static inline bool is_argument(const struct kymo_wire_field *field)
+{
+    return field->number == PB_EVENT_ANNOTATION || field->number == PB_EVENT_FLOW ||
+           field->number == PB_EVENT_TERMINATING_FLOW;
+}
+
+/* Appends those among an event's fields to the scratch buffer. */
+static void decode_arguments(struct kymo_decoder *decoder, const struct kymo_sequence *sequence,
+                             const uint8_t *at, const uint8_t *end)
+{
+    struct kymo_cursor bytes = { at, end, false };
+    KYMO_WIRE_FOREACH(field, &bytes) {
+        if (field.number == PB_EVENT_ANNOTATION)
+            decode_annotation(decoder, sequence, field.bytes);
+        else if (is_argument(&field))
+            append_flow(decoder, &field);
+    }
+}
+
+static inline bool wants_arguments(const struct kymo_decoder *decoder, uint64_t type,
+                                   uint64_t category)
+{
+    return !decoder->hooks.ignores_arguments || type == PB_TYPE_END ||
+           category == decoder->wait_category || category == decoder->recorder_category;
+}
+
 static void push_counter(struct kymo_decoder *decoder, struct kymo_trace_track *track,
                          uint64_t time_ns, double value)
 {
@@ -182,7 +221,8 @@ void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence 
 {
     struct kymo_trace_track *track = sequence->default_track;
     struct kymo_cursor bytes = { at, end, false }, legacy = { 0 };
-    uint64_t type = 0, name = 0, category = 0, stack = 0, arguments = 0;
+    uint64_t type = 0, name = 0, category = 0, stack = 0, annotations = 0;
+    const uint8_t *arguments_end = NULL;
     double value = 0;
     decoder->scratch.size = 0;
     KYMO_WIRE_FOREACH(field, &bytes) {
@@ -194,8 +234,8 @@ void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence 
             category = kymo_sequence_lookup(sequence, PB_INTERNED_CATEGORY, field.value);
         else if (field.number == PB_EVENT_TRACK_UUID)
             track = kymo_decoder_track(decoder, field.value);
-        else if (field.number == PB_EVENT_ANNOTATION && arguments++ < KYMO_TRACE_ARGUMENTS_LIMIT)
-            decode_annotation(decoder, sequence, field.bytes);
+        else if (is_argument(&field))
+            arguments_end = bytes.at;
         else if (field.number == PB_EVENT_NAME)
             name = kymo_decoder_intern(decoder, field.bytes);
         else if (field.number == PB_EVENT_CATEGORY && !category)
@@ -204,14 +244,13 @@ void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence 
             value = (double)(int64_t)field.value;
         else if (field.number == PB_EVENT_COUNTER_DOUBLE)
             memcpy(&value, &field.value, sizeof(value));
-        else if (field.number == PB_EVENT_FLOW || field.number == PB_EVENT_TERMINATING_FLOW)
-            append_flow(decoder, &field);
         else if (field.number == RD_EVENT_CALLSTACK_IID)
             stack = kymo_sequence_lookup(sequence, PB_INTERNED_CALLSTACK, field.value);
         else if (field.number == RD_EVENT_LEGACY)
             legacy = field.bytes;
+        annotations += field.number == PB_EVENT_ANNOTATION;
     }
-    bytes.failed |= arguments > KYMO_TRACE_ARGUMENTS_LIMIT;
+    bytes.failed |= annotations > KYMO_TRACE_ARGUMENTS_LIMIT;
     decoder->is_kymos |= category == decoder->recorder_category;
     track = track ? track : kymo_decoder_track(decoder, 0);
     if (track && !type && !bytes.failed)
@@ -221,6 +260,8 @@ void kymo_decode_track_event(struct kymo_decoder *decoder, struct kymo_sequence 
     } else if (type == PB_TYPE_COUNTER) {
         push_counter(decoder, track, time_ns, value);
     } else {
+        if (arguments_end && wants_arguments(decoder, type, category))
+            decode_arguments(decoder, sequence, at, arguments_end);
         struct kymo_queued record = { .time_ns = time_ns,
                                       .kind = KYMO_QUEUED_BEGIN + (unsigned)(type - PB_TYPE_BEGIN),
                                       .fields = { name, category, stack } };

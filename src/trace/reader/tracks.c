@@ -1,6 +1,7 @@
 /*
- * Makes tracks, and finds them by uuid. A trace may have one for each async span, so they lie side
- * by side in blocks, and their index is small enough to stay in the processor's cache.
+ * Makes tracks and their homes, and finds them. A trace may have a track for each async span, so
+ * they lie side by side in blocks, and their index has slots of 4 bytes: a kymo_map of them would
+ * be larger than the tracks themselves.
  */
 #include "base/map_values.h"
 #include "trace/reader/decoder.h"
@@ -41,10 +42,13 @@ struct kymo_track_extras *kymo_decoder_extras(struct kymo_decoder *decoder,
 const struct kymo_track_home *kymo_decoder_home(struct kymo_decoder *decoder,
                                                 const struct kymo_track_home *like)
 {
-    uint64_t key = (uintptr_t)like->parent ^ (uintptr_t)like->thread ^ (uintptr_t)like->process;
+    /* A parent all but settles the rest. Without one, there is a thread or a process, not both. */
+    uint64_t key =
+        like->parent ? (uintptr_t)like->parent : (uintptr_t)like->thread | (uintptr_t)like->process;
     const struct kymo_track_home *known;
     for (; (known = kymo_map_get(&decoder->homes, key)); key++)
-        if (memcmp(known, like, sizeof(*like)) == 0)
+        if (known->parent == like->parent && known->thread == like->thread &&
+            known->process == like->process)
             return known;
 
     KYMO_AUTO_FREE struct kymo_track_home *home = malloc(sizeof(*home));
@@ -53,6 +57,11 @@ const struct kymo_track_home *kymo_decoder_home(struct kymo_decoder *decoder,
     *home = *like;
     kymo_decoder_check(decoder, kymo_map_put(&decoder->homes, key, home));
     return KYMO_TAKE_PTR(home);
+}
+
+static inline struct kymo_trace_track *track_in(const struct kymo_decoder *decoder, uint32_t slot)
+{
+    return kymo_trace_track_at(decoder->trace, (slot & decoder->track_mask) - 1);
 }
 
 /*
@@ -66,8 +75,7 @@ static inline uint32_t *find_slot(const struct kymo_decoder *decoder, uint64_t u
     *tag = (uint32_t)(hash >> 32) & ~mask;
     for (;; hash++) {
         uint32_t *slot = &decoder->track_slots[hash & mask];
-        if (!*slot || ((*slot & ~mask) == *tag &&
-                       kymo_trace_track_at(decoder->trace, (*slot & mask) - 1)->uuid == uuid))
+        if (!*slot || ((*slot & ~mask) == *tag && track_in(decoder, *slot)->uuid == uuid))
             return slot;
     }
 }
@@ -75,13 +83,7 @@ static inline uint32_t *find_slot(const struct kymo_decoder *decoder, uint64_t u
 struct kymo_trace_track *kymo_decoder_find_track(const struct kymo_decoder *decoder, uint64_t uuid)
 {
     uint32_t tag, slot = decoder->track_slots ? *find_slot(decoder, uuid, &tag) : 0;
-    return slot ? kymo_trace_track_at(decoder->trace, (slot & decoder->track_mask) - 1) : NULL;
-}
-
-static inline void enter(struct kymo_decoder *decoder, const struct kymo_trace_track *track)
-{
-    uint32_t tag, *slot = find_slot(decoder, track->uuid, &tag);
-    *slot = tag | (track->index + 1);
+    return slot ? track_in(decoder, slot) : NULL;
 }
 
 static inline bool has_room(size_t slots, size_t tracks)
@@ -94,34 +96,40 @@ static bool grow_index(struct kymo_decoder *decoder)
     size_t count = decoder->trace->track_count, size = FIRST_SLOTS;
     while (!has_room(size, count))
         size *= 2;
-    uint32_t *slots = calloc(size, sizeof(*slots));
+    /* Fresh pages would each fault twice: when probed, and when written. */
+    uint32_t *slots = reallocarray(decoder->track_slots, size, sizeof(*slots));
     if (!kymo_decoder_check(decoder, slots))
         return false;
-    free(decoder->track_slots);
-    decoder->track_slots = slots;
+    decoder->track_slots = memset(slots, 0, size * sizeof(*slots));
     decoder->track_mask = (uint32_t)(size - 1);
     for (size_t i = 0; i < count; i++) {
         const struct kymo_trace_track *track = kymo_trace_track_at(decoder->trace, i);
-        if (!track->is_implied)
-            enter(decoder, track);
+        if (i + KYMO_TRACK_LOOKAHEAD < count)
+            kymo_decoder_expect_track(
+                decoder, kymo_trace_track_at(decoder->trace, i + KYMO_TRACK_LOOKAHEAD)->uuid);
+        if (!track->is_implied) {
+            uint32_t tag, *slot = find_slot(decoder, track->uuid, &tag);
+            *slot = tag | (track->index + 1U);
+        }
     }
     return true;
 }
 
 struct kymo_trace_track *kymo_decoder_track(struct kymo_decoder *decoder, uint64_t uuid)
 {
-    struct kymo_trace_track *track = kymo_decoder_find_track(decoder, uuid);
-    if (track)
-        return track;
+    /* An event often follows its track's descriptor. */
+    if (decoder->last_track && decoder->last_track->uuid == uuid)
+        return decoder->last_track;
     if (!has_room((size_t)decoder->track_mask + 1, decoder->trace->track_count) &&
         !grow_index(decoder))
         return NULL;
-    track = new_track(decoder);
-    if (track) {
+    uint32_t tag, *slot = find_slot(decoder, uuid, &tag);
+    struct kymo_trace_track *track = *slot ? track_in(decoder, *slot) : new_track(decoder);
+    if (track && !*slot) {
         track->uuid = uuid;
-        enter(decoder, track);
+        *slot = tag | (track->index + 1U);
     }
-    return track;
+    return decoder->last_track = track;
 }
 
 struct kymo_trace_track *kymo_decoder_implied_track(struct kymo_decoder *decoder,
