@@ -7,6 +7,12 @@
 /* Every whole number below this is exact as a double. */
 #define EXACT_LIMIT 0x1p53
 
+#define TEN(first)                                                                          \
+    first "0", first "1", first "2", first "3", first "4", first "5", first "6", first "7", \
+        first "8", first "9"
+static const char digit_pairs[100][3] = { TEN("0"), TEN("1"), TEN("2"), TEN("3"), TEN("4"),
+                                          TEN("5"), TEN("6"), TEN("7"), TEN("8"), TEN("9") };
+
 static size_t count_digits(uint64_t number)
 {
     size_t count = 1;
@@ -22,14 +28,11 @@ void kymo_json_put_uint(struct kymo_buffer *out, uint64_t number)
     if (!at)
         return;
     out->size += count;
-    for (at += count; number >= 100; number /= 100) {
-        unsigned pair = (unsigned)(number % 100);
-        *--at = (uint8_t)('0' + pair % 10);
-        *--at = (uint8_t)('0' + pair / 10);
-    }
-    *--at = (uint8_t)('0' + number % 10);
+    for (at += count; number >= 100; number /= 100)
+        memcpy(at -= 2, digit_pairs[number % 100], 2);
+    at[-1] = (uint8_t)digit_pairs[number][1];
     if (number >= 10)
-        *--at = (uint8_t)('0' + number / 10);
+        at[-2] = (uint8_t)digit_pairs[number][0];
 }
 
 static void put_int(struct kymo_buffer *out, int64_t number)
