@@ -3,9 +3,13 @@
 
 #include "analysis/summary.h"
 
+/* A trace may have very many names with a few spans each, whose rows are made only at the end. */
 struct kymo_span_tally {
-    KYMO_ARRAY(uint64_t) durations; /* empty while its sample holds every span */
-    size_t last_draw;               /* an offset in `span_draws` */
+    kymo_string_id name;
+    uint32_t draws; /* until it has details */
+    uint64_t self_ns;
+    size_t last_draw;                  /* an offset in `span_draws` */
+    struct kymo_span_details *details; /* once it has many spans, or an unfinished one */
 };
 
 enum kymo_counter_role {
@@ -45,14 +49,13 @@ struct kymo_thread_tally {
 
 struct kymo_collector {
     struct kymo_summary *summary;
-    KYMO_ARRAY(uint32_t) span_places; /* by name: an index in `spans`, plus one */
+    kymo_places span_places; /* by name */
     KYMO_ARRAY(struct kymo_span_tally) spans;
     struct kymo_buffer span_draws;
-    KYMO_ARRAY(uint32_t) counter_places; /* by track: an index in `counters`, plus one */
     KYMO_ARRAY(struct kymo_counter_tally) counters;
     KYMO_ARRAY(struct kymo_memory_tally) memory; /* by process */
     KYMO_ARRAY(struct kymo_thread_tally) threads;
-    struct kymo_map wait_places, source_places;
+    struct kymo_map counter_places, wait_places, source_places;
     uint64_t random, available_step_ns;
     kymo_string_id recorder_category;
 };
@@ -75,6 +78,7 @@ static inline bool kymo_durations_add(struct kymo_durations *durations, uint64_t
 /* collect_spans.c */
 bool kymo_collect_span(struct kymo_collector *collector, const struct kymo_slice *slice);
 bool kymo_collect_finish_spans(struct kymo_collector *collector);
+void kymo_collect_free_spans(struct kymo_collector *collector);
 
 /* collect_spells.c */
 void kymo_collect_spell(struct kymo_thread_tally *tally, struct kymo_activity *activity,

@@ -126,7 +126,7 @@ bool kymo_collect_counter(struct kymo_collector *collector, const struct kymo_tr
     struct kymo_summary *summary = collector->summary;
     const struct kymo_trace_track *track = event->track;
     struct kymo_counter_tally *tally =
-        KYMO_ARRAY_BY_INDEX(&collector->counters, &collector->counter_places, track->index);
+        KYMO_ARRAY_BY_KEY(&collector->counters, &collector->counter_places, track->index);
     if (!tally)
         return false;
     if (!(event->value >= 0 && event->value < VALUE_LIMIT))

@@ -36,7 +36,7 @@ static void note(struct kymo_comparison *comparison, enum kymo_measure measure, 
         return;
     struct kymo_changes *changes = &comparison->measures[measure];
     uint32_t id = kymo_intern_add(&comparison->names, name, strlen(name), NULL);
-    struct kymo_change *change = id ? KYMO_ARRAY_BY_KEY(changes, &changes->places, id) : NULL;
+    struct kymo_change *change = id ? KYMO_ARRAY_BY_ID(changes, &changes->places, id) : NULL;
     comparison->failed |= !change;
     if (!change)
         return;
@@ -109,7 +109,7 @@ void kymo_comparison_deinit(struct kymo_comparison *comparison)
 {
     for (size_t i = 0; i < KYMO_MEASURES; i++) {
         free(comparison->measures[i].items);
-        kymo_map_deinit(&comparison->measures[i].places);
+        free(comparison->measures[i].places.items);
     }
     kymo_intern_deinit(&comparison->names);
 }

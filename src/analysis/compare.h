@@ -33,7 +33,7 @@ struct kymo_comparison {
     struct kymo_changes {
         struct kymo_change *items; /* by weight */
         size_t count, capacity;
-        struct kymo_map places;
+        kymo_places places;
     } measures[KYMO_MEASURES];
     bool failed; /* memory ran out */
 };

@@ -289,13 +289,9 @@ static bool finish(struct kymo_collector *collector)
 
 static void collector_deinit(struct kymo_collector *collector)
 {
-    KYMO_ARRAY_FOREACH(tally, &collector->spans)
-        free(tally->durations.items);
-    kymo_buffer_deinit(&collector->span_draws);
-    free(collector->spans.items);
-    free(collector->span_places.items);
+    kymo_collect_free_spans(collector);
     free(collector->counters.items);
-    free(collector->counter_places.items);
+    kymo_map_deinit(&collector->counter_places);
     free(collector->memory.items);
     free(collector->threads.items);
     kymo_map_deinit(&collector->wait_places);
@@ -304,9 +300,9 @@ static void collector_deinit(struct kymo_collector *collector)
 
 struct kymo_error *kymo_summary_read(const struct kymo_query *query, struct kymo_summary *summary)
 {
-    static const struct kymo_visitor visitor = { .slice = on_slice,
-                                                 .stretch = on_stretch,
-                                                 .event = on_event };
+    static const struct kymo_visitor visitor = {
+        .slice = on_slice, .stretch = on_stretch, .event = on_event, .ignores_arguments = true
+    };
     KYMO_AUTO(collector_deinit) struct kymo_collector collector = { .summary = summary };
     collector.recorder_category = kymo_trace_intern_text(&summary->trace, KYMO_CATEGORY_RECORDER);
     summary->path = query->path;

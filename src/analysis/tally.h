@@ -24,10 +24,11 @@
         place_ ? KYMO_ARRAY_SLOT(array, place_ - 1) : NULL;            \
     })
 
-/* The same for a key that is a small number, where `places` is an array of uint32_t. */
-#define KYMO_ARRAY_BY_INDEX(array, places, index)            \
+/* The same for a key that is a dense id, which is quicker. */
+typedef KYMO_ARRAY(uint32_t) kymo_places; /* by id: an index plus one, or 0 */
+#define KYMO_ARRAY_BY_ID(array, places, id)                  \
     __extension__({                                          \
-        uint32_t *place_ = KYMO_ARRAY_SLOT(places, index);   \
+        uint32_t *place_ = KYMO_ARRAY_SLOT(places, id);      \
         if (place_ && !*place_)                              \
             *place_ = (uint32_t)(array)->count + 1;          \
         place_ ? KYMO_ARRAY_SLOT(array, *place_ - 1) : NULL; \

@@ -203,6 +203,44 @@ def test_thousands_of_tracks_keep_their_own_spans():
         assert got == [len(values), sum(values), *(values[rank] for rank in ranks)]
 
 
+@pytest.mark.parametrize("count", [3, 64, 65, 300])
+def test_long_and_short_spans_of_one_name_keep_their_lengths(count):
+    """Some need more than 32 bits of nanoseconds, and the last never ends."""
+    rng, made = random.Random(count), MadeTrace()
+    made.thread(100, "app")
+    lengths = [rng.randrange(1, rng.choice([2**20, 2**33, 2**40])) for _ in range(count)]
+    time = 0
+    for length in lengths:
+        made.span(100, "work", time, time + length)
+        made.span(100, "other", time + length, time + length + 1)
+        time += length + 1
+    made.span(100, "work", time, None)
+    lengths.sort()
+    row = report(made.save())["spans"][0]
+    assert row == {"name": "work", "count": count, "unfinished": 1, "total_ns": sum(lengths),
+                   "self_ns": sum(lengths), "p50_ns": lengths[(count - 1) // 2],
+                   "p99_ns": lengths[-(-count * 99 // 100) - 1], "max_ns": lengths[-1]}
+    answer = report("made.pftrace", "--why", "work")
+    assert [span["duration_ns"] for span in answer["explained"]] == lengths[:-4:-1]
+    assert answer["typical"]["duration_ns"] in lengths[count // 4:count * 3 // 4]
+
+
+def test_a_track_belongs_where_it_did_at_its_first_event():
+    made = MadeTrace()
+    made.thread(100, "app")
+    made.thread(200, "other")
+    for track, parent in (1, 100), (2, 200), (2, 1), (3, 4), (4, 3):
+        made.add(0, (60, [(1, track), (5, parent)]))
+    for track, name in (1, "child"), (2, "grandchild"), (3, "in a ring"):
+        made.span(track, name, 0, MS)
+    made.packets.append(packet((9900, START + 2 * MS)))
+    made.add(2 * MS, (60, [(1, 1), (5, 200)]))
+    made.span(1, "after a move", 2 * MS, 3 * MS)
+    names = {row["name"] for row in report(made.save(), "--process", "app")["spans"]}
+    assert names == {"child", "grandchild", "after a move"}
+    assert len(report("made.pftrace")["spans"]) == 4
+
+
 def test_a_reused_pid_is_a_new_process():
     made = MadeTrace()
     made.names[50] = "first"
