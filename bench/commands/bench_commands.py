@@ -4,6 +4,7 @@ The traces are wide: thousands of processes, threads, names and async spans. A c
 one may take twelve times as long on the large one, which leaves room for the processor's caches.
 """
 
+import json
 import re
 import time
 import urllib.request
@@ -64,6 +65,15 @@ def open_ms(rounds: int) -> float:
         return (time.perf_counter() - began) * 1e3
 
 
+def report_rows(trace: str) -> Iterator[Row]:
+    """Against the targets of bench/report."""
+    usage = run(program("kymo"), "report", "--json", "--top", 1, trace, memory=True)
+    events = json.loads(usage.stdout)["trace"]["events"]
+    yield Row(f"report: {events / 1e6:.1f} M events", events / wall_ms("report", trace) / 1e3,
+              "M/s", at_least=10)
+    yield Row("report: memory", usage.peak_bytes / 1e6, "MB", at_most=events * 543 / 3.06e6 / 10)
+
+
 def bench_traces() -> Iterator[Row]:
     yield scaled("record: the recorder's CPU", "ms", record_ms)
     for words in READERS:
@@ -73,6 +83,7 @@ def bench_traces() -> Iterator[Row]:
 
         yield scaled(" ".join(words), "ms", read_ms)
     yield scaled("open", "ms", open_ms)
+    yield from report_rows(f"{10 * USUAL_ROUNDS}.pftrace")
 
 
 def bench_imports() -> Iterator[Row]:
