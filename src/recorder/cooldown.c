@@ -7,10 +7,11 @@ struct cooldown {
     unsigned marks;
 };
 
-static struct cooldown *find(struct kymo_map *entries, size_t rule, uid_t user)
+static struct cooldown *find(struct kymo_map *entries, size_t rule,
+                             const struct kymo_trigger *trigger)
 {
-    uint64_t key = (uint64_t)rule << 32 | user;
-    if (user && entries->count >= KYMO_COOLDOWNS_MAX && !kymo_map_get(entries, key))
+    uint64_t key = ((uint64_t)rule << 1 | trigger->is_outside) << 32 | trigger->user;
+    if (trigger->user && entries->count >= KYMO_COOLDOWNS_MAX && !kymo_map_get(entries, key))
         key |= UINT32_MAX;
     struct cooldown *cooldown = kymo_map_get(entries, key);
     if (cooldown)
@@ -27,7 +28,7 @@ enum kymo_verdict kymo_cooldowns_judge(struct kymo_cooldowns *cooldowns, size_t 
                                        const struct kymo_trigger *trigger, uint64_t dump,
                                        bool gathering, uint64_t *suppressed)
 {
-    struct cooldown *cooldown = find(&cooldowns->entries, rule, trigger->user);
+    struct cooldown *cooldown = find(&cooldowns->entries, rule, trigger);
     if (!cooldown)
         return KYMO_VERDICT_SUPPRESS;
     if (cooldown->dump != dump)

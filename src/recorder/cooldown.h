@@ -1,6 +1,7 @@
 /*
  * Decides what each hit of a trigger does. Every rule has a cooldown of its own for every user,
- * so neither another rule nor another user can use it up. A zeroed table is empty.
+ * so neither another rule nor another user can use it up; nor can a neighbour of the target. A
+ * zeroed table is empty.
  */
 #pragma once
 

@@ -44,6 +44,14 @@ SCRIPTS = {
         saved stalled; saved unprivileged; kill -KILL $hog; stop stalled unprivileged
         cp -r /run/nobody/unprivileged .
     """,
+    "neighbour": """
+        limit ours memory.max 24M; limit theirs memory.max 24M
+        watch shared --sources procs --on oom --cgroup /sys/fs/cgroup/ours
+        "${inside[@]}" theirs ftrace-load hog 1024 0 || saved shared
+        "${inside[@]}" ours ftrace-load hog 1024 20000 || :
+        twice() { [ "$(grep -c 'kymo: saved' shared.log)" = 2 ]; }
+        await twice; stop shared
+    """,
     # Both CPUs trip the wire while the recorder is stopped, and nothing happens afterwards.
     "once": """
         echo 0 >/proc/sys/vm/compaction_proactiveness
@@ -162,6 +170,11 @@ def test_a_real_stall_fires_with_or_without_ftrace(guest, ran, name):
     trigger = triggers(only_dump(guest.folder / name))[0]
     assert trigger["name"] == "memory"
     assert "stalled for memory" in trigger["detail"]
+
+
+def test_a_neighbours_kill_does_not_suppress_the_targets(guest, ran):
+    ran["neighbour"].expect(0)
+    assert len({triggers(Trace(path))[-1]["pid"] for path in dumps(guest.folder / "shared")}) == 2
 
 
 def test_wake_ups_on_two_cpus_count_once_and_old_events_fire_nothing(guest, ran):

@@ -99,6 +99,7 @@ static void fire(struct events *events, struct kymo_trigger trigger, struct kymo
         trigger.user = user == KYMO_USER_UNKNOWN ? 0 : user;
         trigger.pid = thread->pid;
         trigger.tid = thread->tid;
+        trigger.is_outside = !kymo_thread_process(thread)->in_target;
     }
     kymo_recorder_fire(events->source.recorder, &trigger);
 }

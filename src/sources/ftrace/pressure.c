@@ -11,8 +11,8 @@
 
 struct pressure {
     struct kymo_source source;
-    struct kymo_tripwire *wire; /* NULL where ftrace is not allowed */
-    struct kymo_stall stall;
+    struct kymo_tripwire *wire;    /* NULL where ftrace is not allowed */
+    struct kymo_stall own, others; /* the places that tell of the target, and the rest */
     struct event *measured;
 };
 
@@ -22,45 +22,54 @@ static struct kymo_thread *thread_of(struct pressure *pressure, pid_t tid)
     return tid > 0 ? kymo_catalog_thread(catalog, 0, tid, kymo_clock_now()) : NULL;
 }
 
-/* With the tripwire, a threshold of 0 fires as it trips, and so not again when measured. */
-static void fire(struct pressure *pressure, bool measured, double percent,
-                 const struct kymo_thread *thread, const char *detail)
+static bool is_outside(struct kymo_thread *thread)
 {
-    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(pressure->source.recorder)) {
-        bool at_once = pressure->wire && rule->percent == 0;
-        if (rule->kind != KYMO_RULE_MEMORY ||
-            (measured ? at_once || percent <= rule->percent : !at_once))
-            continue;
-        kymo_recorder_fire(pressure->source.recorder,
-                           &(struct kymo_trigger){ .rule = rule,
-                                                   .time_ns = kymo_clock_now(),
-                                                   .pid = thread ? thread->pid : 0,
-                                                   .tid = thread ? thread->tid : 0,
-                                                   .detail = detail });
-    }
+    return thread && !kymo_thread_process(thread)->in_target;
+}
+
+static void fire(struct pressure *pressure, struct kymo_trigger trigger,
+                 const struct kymo_thread *thread)
+{
+    trigger.time_ns = kymo_clock_now();
+    trigger.pid = thread ? thread->pid : 0;
+    trigger.tid = thread ? thread->tid : 0;
+    kymo_recorder_fire(pressure->source.recorder, &trigger);
+}
+
+/* With the tripwire, a threshold of 0 fires as it trips, and so not again when measured. */
+static bool fires_at_once(const struct pressure *pressure, const struct kymo_rule *rule)
+{
+    return pressure->wire && rule->percent == 0;
 }
 
 /* Returns whether there is any PSI to measure by. */
 static bool begin_measurement(struct pressure *pressure)
 {
     const struct kymo_target *target = kymo_recorder_target(pressure->source.recorder);
-    kymo_stall_add_machine(&pressure->stall);
+    bool is_machine = target->kind == KYMO_TARGET_MACHINE;
+    kymo_stall_add_machine(is_machine ? &pressure->own : &pressure->others);
     if (target->kind == KYMO_TARGET_CGROUP)
-        kymo_stall_add_cgroup(&pressure->stall, target->cgroup, 0);
-    else if (target->kind != KYMO_TARGET_MACHINE)
-        kymo_stall_add_cgroup_of(&pressure->stall, target->pid);
-    else if (!pressure->wire)
-        kymo_stall_add_cgroup_of(&pressure->stall, getpid());
+        kymo_stall_add_cgroup(&pressure->own, target->cgroup, 0);
+    else if (!is_machine || !pressure->wire)
+        kymo_stall_add_cgroup_of(&pressure->own, is_machine ? getpid() : target->pid);
     struct timeval wait = kymo_timeval(MEASUREMENT_NS);
     event_add(pressure->measured, &wait);
-    return pressure->stall.count;
+    return pressure->own.count || pressure->others.count;
+}
+
+static void end_measurement(struct pressure *pressure)
+{
+    kymo_stall_clear(&pressure->own);
+    kymo_stall_clear(&pressure->others);
 }
 
 static void on_tripped(void *context, const struct kymo_pids *tids)
 {
     struct pressure *pressure = context;
-    for (size_t i = 0; i < KYMO_MIN(tids->count, KYMO_STALL_MAX_PLACES - 2); i++)
-        kymo_stall_add_cgroup_of(&pressure->stall, tids->items[i]);
+    for (size_t i = 0; i < KYMO_MIN(tids->count, KYMO_STALL_MAX_PLACES - 2); i++) {
+        bool outside = is_outside(thread_of(pressure, tids->items[i]));
+        kymo_stall_add_cgroup_of(outside ? &pressure->others : &pressure->own, tids->items[i]);
+    }
     begin_measurement(pressure);
 
     struct kymo_thread *thread = tids->count ? thread_of(pressure, tids->items[0]) : NULL;
@@ -69,21 +78,37 @@ static void on_tripped(void *context, const struct kymo_pids *tids)
     char detail[128];
     snprintf(detail, sizeof(detail), "%s (tid %d) entered reclaim or compaction",
              *kymo_thread_name(thread) ? kymo_thread_name(thread) : "a thread", thread->tid);
-    fire(pressure, false, 0, thread, detail);
+    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(pressure->source.recorder))
+        if (rule->kind == KYMO_RULE_MEMORY && fires_at_once(pressure, rule))
+            fire(pressure,
+                 (struct kymo_trigger){ rule, .detail = detail, .is_outside = is_outside(thread) },
+                 thread);
+}
+
+static bool fire_if_stalled(struct pressure *pressure, const struct kymo_rule *rule,
+                            const struct kymo_stall *stall)
+{
+    double percent;
+    const struct kymo_stall_place *worst = kymo_stall_worst(stall, &percent);
+    if (!worst || percent <= rule->percent)
+        return false;
+    char detail[256];
+    snprintf(detail, sizeof(detail), "%s stalled for memory %.1f%% of the last second",
+             worst->folder ?: "the machine", percent);
+    fire(pressure,
+         (struct kymo_trigger){ rule, .detail = detail, .is_outside = stall == &pressure->others },
+         thread_of(pressure, worst->tid));
+    return true;
 }
 
 static void on_measured(KYMO_UNUSED evutil_socket_t fd, KYMO_UNUSED short what, void *context)
 {
     struct pressure *pressure = context;
-    double percent;
-    const struct kymo_stall_place *worst = kymo_stall_worst(&pressure->stall, &percent);
-    if (worst) {
-        char detail[256];
-        snprintf(detail, sizeof(detail), "%s stalled for memory %.1f%% of the last second",
-                 worst->folder ?: "the machine", percent);
-        fire(pressure, true, percent, thread_of(pressure, worst->tid), detail);
-    }
-    kymo_stall_clear(&pressure->stall);
+    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(pressure->source.recorder))
+        if (rule->kind == KYMO_RULE_MEMORY && !fires_at_once(pressure, rule) &&
+            !fire_if_stalled(pressure, rule, &pressure->own))
+            fire_if_stalled(pressure, rule, &pressure->others);
+    end_measurement(pressure);
     if (pressure->wire)
         kymo_tripwire_arm(pressure->wire);
     else
@@ -96,10 +121,10 @@ static struct kymo_error *pressure_start(struct kymo_source *source)
     bool has_psi = begin_measurement(pressure);
     KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(source->recorder))
         rule->watched |=
-            rule->kind == KYMO_RULE_MEMORY && (has_psi || (pressure->wire && rule->percent == 0));
+            rule->kind == KYMO_RULE_MEMORY && (has_psi || fires_at_once(pressure, rule));
     if (pressure->wire || !has_psi) {
         event_del(pressure->measured);
-        kymo_stall_clear(&pressure->stall);
+        end_measurement(pressure);
     }
     if (pressure->wire)
         kymo_tripwire_arm(pressure->wire);
@@ -117,7 +142,7 @@ static void pressure_destroy(struct kymo_source *source)
 {
     struct pressure *pressure = (struct pressure *)source;
     kymo_tripwire_destroy(pressure->wire);
-    kymo_stall_clear(&pressure->stall);
+    end_measurement(pressure);
     event_free(pressure->measured);
     free(pressure);
 }
