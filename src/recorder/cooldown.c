@@ -52,6 +52,15 @@ enum kymo_verdict kymo_cooldowns_judge(struct kymo_cooldowns *cooldowns, size_t 
     return KYMO_VERDICT_DUMP;
 }
 
+void kymo_cooldowns_shorten(struct kymo_cooldowns *cooldowns, uint64_t dump, uint64_t until_ns)
+{
+    KYMO_MAP_FOREACH(entry, &cooldowns->entries) {
+        struct cooldown *cooldown = entry->pointer;
+        if (cooldown->dump == dump)
+            cooldown->until_ns = KYMO_MIN(cooldown->until_ns, until_ns);
+    }
+}
+
 void kymo_cooldowns_deinit(struct kymo_cooldowns *cooldowns)
 {
     KYMO_MAP_FOREACH(entry, &cooldowns->entries)

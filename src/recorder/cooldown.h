@@ -34,4 +34,7 @@ enum kymo_verdict kymo_cooldowns_judge(struct kymo_cooldowns *cooldowns, size_t 
                                        const struct kymo_trigger *trigger, uint64_t dump,
                                        bool gathering, uint64_t *suppressed);
 
+/* A dump was lost, so the cooldowns of the hits that it had end by `until_ns`. */
+void kymo_cooldowns_shorten(struct kymo_cooldowns *cooldowns, uint64_t dump, uint64_t until_ns);
+
 void kymo_cooldowns_deinit(struct kymo_cooldowns *cooldowns);

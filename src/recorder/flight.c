@@ -10,6 +10,9 @@
 /* Some triggers are reported this long after their time, and still get their whole history. */
 #define LATE_TRIGGER_NS (KYMO_SECOND + KYMO_TICK_NS)
 
+/* The most that is left of a cooldown once its dump is lost. */
+#define RETRY_NS (2 * KYMO_SECOND)
+
 struct window {
     uint64_t number; /* 0 when there is no window */
     uint64_t trigger_ns, from_ns, to_ns;
@@ -57,6 +60,8 @@ static void report(struct kymo_flight *flight, struct window *window, struct kym
     snprintf(path, sizeof(path), "%s/%s", folder->path, folder->name);
     struct kymo_dump dump = { window->number, path, window->cause, folder->bytes, failure };
     flight->failed += failure != NULL;
+    if (failure)
+        kymo_cooldowns_shorten(&flight->cooldowns, window->number, kymo_clock_now() + RETRY_NS);
     flight->options.dumped(flight->options.context, &dump);
     kymo_error_destroy(failure);
     window_clear(window);

@@ -118,6 +118,17 @@ def test_cooldown_counts_what_it_suppresses_and_spares_other_triggers():
     assert saved() == ["app", "crash"]
 
 
+def test_a_lost_dump_does_not_start_a_cooldown():
+    watch = Watch()
+    os.rmdir("dumps")
+    Path("dumps").touch()
+    watch.order("trigger=first")
+    watch.process.wait_for("lost the dump")
+    os.remove("dumps")
+    watch.order("sleep=2100", "trigger=second")
+    assert "second" in own_events(Trace(watch.dump(1)), "trigger")[0]["detail"]
+
+
 def test_a_trigger_inside_a_window_is_marked_there():
     watch = Watch("--after=1h", "--on=app", "--on=crash", "--on=exit")
     for number, reason in enumerate(["one", "two"], 1):
