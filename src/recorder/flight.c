@@ -27,6 +27,7 @@ struct kymo_flight {
     struct kymo_flight_options options;
     struct kymo_history history;
     uint64_t kept_from_ns;
+    uint64_t reach_ns; /* the furthest that a window goes back from its trigger */
     struct kymo_cooldowns cooldowns;
     struct kymo_rule_counts *rule_counts;
 
@@ -147,7 +148,8 @@ static void on_written(void *context)
 
 static void open_window(struct kymo_flight *flight, const struct kymo_trigger *trigger)
 {
-    uint64_t from_ns = kymo_clock_before(trigger->time_ns, flight->options.keep_ns);
+    uint64_t from_ns =
+        kymo_clock_before(trigger->time_ns, flight->options.keep_ns + trigger->rule->duration_ns);
     flight->open = (struct window){
         .number = ++flight->windows,
         .trigger_ns = trigger->time_ns,
@@ -224,7 +226,7 @@ static uint64_t flushed(struct kymo_sink *sink, enum kymo_flush flush, uint64_t 
         flight->feeding = false;
     }
 
-    uint64_t from_ns = kymo_clock_before(time_ns, flight->options.keep_ns + LATE_TRIGGER_NS);
+    uint64_t from_ns = kymo_clock_before(time_ns, flight->reach_ns + LATE_TRIGGER_NS);
     if (flight->open.number && flight->closed.number)
         from_ns = KYMO_MIN(from_ns, flight->open.from_ns);
     flight->kept_from_ns = KYMO_MAX(flight->kept_from_ns, from_ns);
@@ -258,6 +260,8 @@ struct kymo_error *kymo_flight_create(const struct kymo_flight_options *options,
     flight->sink = (struct kymo_sink){ add, flushed, fire };
     flight->options = *options;
     flight->kept_from_ns = kymo_recorder_start_ns(options->recorder);
+    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(options->recorder))
+        flight->reach_ns = KYMO_MAX(flight->reach_ns, options->keep_ns + rule->duration_ns);
     flight->cooldowns.duration_ns = options->cooldown_ns;
     kymo_history_init(&flight->history, options->memory);
 

@@ -107,6 +107,13 @@ def test_a_dump_has_the_window_the_trigger_and_the_labels():
     assert saved() == ["app"]
 
 
+def test_keep_counts_from_the_start_of_a_slow_span():
+    watch = Watch("--keep=500ms", "--on=slow=hang:3s")
+    watch.order("sleep=1000", "span=cause", "begin=hang")
+    at = dict(Trace(watch.dump(1)).assert_healthy().rows("select name, ts from slice"))
+    assert at["recording"] < at["cause"] < at["hang"] == at["recording"] + 500e6
+
+
 def test_cooldown_counts_what_it_suppresses_and_spares_other_triggers():
     watch = Watch()
     watch.order("trigger=first")
