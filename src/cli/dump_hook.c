@@ -32,26 +32,34 @@ struct kymo_error *kymo_option_program(const char *text, void *place)
 
 void kymo_dump_hook_reap(struct kymo_dump_hook *hook)
 {
-    for (struct kymo_launch *run = hook->running; run < hook->running + KYMO_HOOKS_MAX; run++)
-        if (run->pid && kymo_launch_reap(run, false) && kymo_launch_status(run))
+    for (struct kymo_launch *run = hook->running; run < hook->running + KYMO_HOOKS_MAX; run++) {
+        if (!run->pid || !kymo_launch_reap(run, false))
+            continue;
+        kymo_close_fd(&hook->holds[run - hook->running]);
+        if (kymo_launch_status(run))
             kymo_say("%s exited with status %d", hook->program, kymo_launch_status(run));
+    }
 }
 
-static struct kymo_error *start(struct kymo_dump_hook *hook, const char *path)
+static struct kymo_error *start(struct kymo_dump_hook *hook, const struct kymo_dump_folder *folder,
+                                const char *path)
 {
     for (struct kymo_launch *run = hook->running; run < hook->running + KYMO_HOOKS_MAX; run++) {
         if (run->pid)
             continue;
         char *argv[] = { (char *)hook->program, (char *)path, NULL };
-        return kymo_launch_aside(run, argv, hook->user);
+        struct kymo_error *err = kymo_launch_aside(run, argv, hook->user);
+        hook->holds[run - hook->running] = err ? -1 : kymo_dump_folder_hold(folder);
+        return err;
     }
     return kymo_error_format(KYMO_ERROR_LIMIT, "did not run %s: its last %d runs have not ended",
                              hook->program, KYMO_HOOKS_MAX);
 }
 
-void kymo_dump_hook_run(struct kymo_dump_hook *hook, const char *path)
+void kymo_dump_hook_run(struct kymo_dump_hook *hook, const struct kymo_dump_folder *folder,
+                        const char *path)
 {
-    struct kymo_error *err = hook->program ? start(hook, path) : NULL;
+    struct kymo_error *err = hook->program ? start(hook, folder, path) : NULL;
     if (err)
         kymo_say("%s", err->message);
     kymo_error_destroy(err);

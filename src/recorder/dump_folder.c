@@ -40,6 +40,7 @@ struct dump {
     uint64_t bytes;
     uid_t user;
     bool newest; /* of one of its triggers, for its user */
+    bool in_use; /* someone holds a lock on it */
 };
 
 struct dumps {
@@ -61,18 +62,23 @@ static const char *triggers_of(const char *name)
     return name + strlen(PREFIX) + TIME_LENGTH + 1;
 }
 
+static int open_saved(const struct kymo_dump_folder *folder, const char *name)
+{
+    return openat(folder->dir, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+}
+
 /* The size of the dump with this name, or 0 if the file is not one. */
-static uint64_t size_of_dump(const struct kymo_dump_folder *folder, const char *name)
+static uint64_t size_of_dump(const struct kymo_dump_folder *folder, const char *name, bool *in_use)
 {
     struct stat status;
     if (fnmatch(PREFIX "????????T??????.???Z-*" EXTENSION, name, 0) != 0 ||
         fstatat(folder->dir, name, &status, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISREG(status.st_mode))
         return 0;
-    KYMO_AUTO_CLOSE int fd =
-        openat(folder->dir, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+    KYMO_AUTO_CLOSE int fd = open_saved(folder, name);
     char head[sizeof(stamp)];
     if (read(fd, head, sizeof(head)) != sizeof(head) || memcmp(head, &stamp, sizeof(head)) != 0)
         return 0;
+    *in_use = flock(fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK;
     return (uint64_t)status.st_size;
 }
 
@@ -83,14 +89,14 @@ static bool charge(struct dumps *dumps, uid_t user, uint64_t bytes)
     return kymo_map_put_number(&dumps->bytes_by_user, user, (before ? before : 1) + bytes);
 }
 
-static bool add_dump(struct dumps *dumps, const char *name, uint64_t bytes)
+static bool add_dump(struct dumps *dumps, const char *name, uint64_t bytes, bool in_use)
 {
     const char *mark = strstr(triggers_of(name), USER_MARK);
     uid_t user = mark ? (uid_t)strtoul(mark + strlen(USER_MARK), NULL, 10) : 0;
     char *copy = KYMO_ARRAY_RESERVE(&dumps->list, 1) ? strdup(name) : NULL;
     if (!copy)
         return false;
-    dumps->list.items[dumps->list.count++] = (struct dump){ copy, bytes, user, false };
+    dumps->list.items[dumps->list.count++] = (struct dump){ copy, bytes, user, false, in_use };
     return charge(dumps, user, bytes);
 }
 
@@ -122,8 +128,9 @@ static bool list_dumps(const struct kymo_dump_folder *folder, struct dumps *dump
     int count = scandirat(folder->dir, ".", &entries, NULL, alphasort);
     bool listed = count >= 0;
     for (int i = 0; i < count; i++) {
-        uint64_t bytes = size_of_dump(folder, entries[i]->d_name);
-        listed = listed && (!bytes || add_dump(dumps, entries[i]->d_name, bytes));
+        bool in_use;
+        uint64_t bytes = size_of_dump(folder, entries[i]->d_name, &in_use);
+        listed = listed && (!bytes || add_dump(dumps, entries[i]->d_name, bytes, in_use));
         free(entries[i]);
     }
     return listed && mark_newest(dumps);
@@ -136,7 +143,7 @@ static struct dump *next_to_remove(const struct dumps *dumps, const char *spared
     uint64_t chosen_held = 0;
     KYMO_ARRAY_FOREACH(dump, &dumps->list) {
         uint64_t held = kymo_map_get_number(&dumps->bytes_by_user, dump->user);
-        if (dump->bytes && strcmp(dump->name, spared) != 0 &&
+        if (dump->bytes && !dump->in_use && strcmp(dump->name, spared) != 0 &&
             (!chosen || (dump->newest == chosen->newest ? held > chosen_held : chosen->newest))) {
             chosen = dump;
             chosen_held = held;
@@ -313,6 +320,13 @@ void kymo_dump_folder_deinit(struct kymo_dump_folder *folder)
 {
     kymo_close_fd(&folder->dir);
     kymo_close_fd(&folder->fd);
+}
+
+int kymo_dump_folder_hold(const struct kymo_dump_folder *folder)
+{
+    int fd = open_saved(folder, folder->name);
+    flock(fd, LOCK_SH | LOCK_NB);
+    return fd;
 }
 
 void kymo_dump_folder_name(struct kymo_dump_folder *folder, uint64_t time_ns, const char *triggers,

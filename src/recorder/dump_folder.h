@@ -30,6 +30,9 @@ struct kymo_error *kymo_dump_folder_init(struct kymo_dump_folder *folder, const 
                                          uint64_t limit_bytes, const struct kymo_user *owner);
 void kymo_dump_folder_deinit(struct kymo_dump_folder *folder);
 
+/* The dump that was just saved is not removed while the descriptor is open. -1 on failure. */
+int kymo_dump_folder_hold(const struct kymo_dump_folder *folder);
+
 /* `triggers` is their names joined by '+'; `user` is whose share of the folder it uses. */
 void kymo_dump_folder_name(struct kymo_dump_folder *folder, uint64_t time_ns, const char *triggers,
                            uid_t user);

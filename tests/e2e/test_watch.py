@@ -159,6 +159,16 @@ def test_a_crash_of_the_command_is_marked_once(sources):
     assert count(trace) == 3
 
 
+def test_a_dump_stays_until_its_hook_has_ended():
+    hook = script('until [ -e go ]; do sleep 0.01; done; test -s "$1" && echo whole')
+    watch = Watch("--max-disk=1", "--on-dump", hook)
+    watch.snap()
+    watch.snap()
+    Path("go").touch()
+    wait_until(lambda: watch.process.stdout.count("whole") == 2, "both hooks")
+    wait_until(lambda: watch.snap() and not watch.dump(1).exists(), "the first dump to go")
+
+
 def test_sigterm_finishes_the_dump_in_progress():
     watch = Watch("--after=1h")
     watch.order("spans=500", "trigger=now")

@@ -120,7 +120,7 @@ static void on_dump(void *context, const struct kymo_dump *dump)
         kymo_say("saved %s (%s) on %s", dump->path, kymo_size_format(dump->bytes).text,
                  dump->cause);
         kymo_json_set(reply, "path", json_object_new_string(dump->path)); /* byte for byte */
-        kymo_dump_hook_run(&watch->hook, dump->path);
+        kymo_dump_hook_run(&watch->hook, &watch->folder, dump->path);
     }
     kymo_control_answer(watch->control, dump->number, reply);
     kymo_heap_tidy();
