@@ -28,5 +28,12 @@ const struct kymo_command *const *kymo_commands(void);
 /* Prints "kymo: " and one line to standard error, with control characters escaped. */
 void kymo_say(const char *format, ...) KYMO_PRINTF(1, 2);
 
+/* The same, but indented in place of "kymo: ". */
+void kymo_say_more(const char *format, ...) KYMO_PRINTF(1, 2);
+
+/* For a service, which a stuck log must not stop: from now on, those two count what does not fit.
+ */
+void kymo_say_without_waiting(void);
+
 /* Prints one line to standard output, escaped likewise. */
 void kymo_print_line(const char *format, ...) KYMO_PRINTF(1, 2);

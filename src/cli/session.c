@@ -270,9 +270,9 @@ void kymo_session_summarize(const struct kymo_session *session,
 {
     for (unsigned i = 0; i < KYMO_SOURCES_MAX; i++)
         if (kymo_preamble_lists(&session->preamble, i, counts[i]))
-            fprintf(stderr, "  %-9s %13s events  %s lost\n", session->preamble.sources[i]->name,
-                    kymo_count_format(counts[i].events).text,
-                    kymo_count_format(counts[i].lost).text);
+            kymo_say_more("%-9s %13s events  %s lost", session->preamble.sources[i]->name,
+                          kymo_count_format(counts[i].events).text,
+                          kymo_count_format(counts[i].lost).text);
 
     const struct kymo_intern *notes = kymo_recorder_notes(session->recorder);
     for (uint32_t id = 1; id <= notes->starts.count; id++)

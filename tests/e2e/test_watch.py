@@ -1,6 +1,7 @@
 """The flight recorder around a command: windows, cooldowns, the folder, snap and status."""
 
 import datetime
+import fcntl
 import json
 import os
 import re
@@ -167,6 +168,22 @@ def test_a_dump_stays_until_its_hook_has_ended():
     Path("go").touch()
     wait_until(lambda: watch.process.stdout.count("whole") == 2, "both hooks")
     wait_until(lambda: watch.snap() and not watch.dump(1).exists(), "the first dump to go")
+
+
+def test_a_stuck_log_stops_nothing():
+    reader, writer = os.pipe()
+    recorder = start(program("kymo"), "watch", "--dir=dumps", "--after=0", "--sources=procs",
+                     "--on=crash", "--", "sleep", 600, stderr=writer)
+    assert b"keeping" in os.read(reader, 4096)
+    size = fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)
+    os.write(writer, bytes(size))
+    for _ in range(2):
+        kymo("snap", "--pid", recorder.pid)
+    os.read(reader, size)
+    recorder.stop(signal.SIGTERM, status=143)
+    assert os.read(reader, size).startswith(b"kymo: messages dropped while nothing read them: 2\n")
+    os.close(reader)
+    os.close(writer)
 
 
 def test_sigterm_finishes_the_dump_in_progress():

@@ -112,6 +112,7 @@ static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
         return kymo_error_no_memory();
     if ((err = open_service(&daemon)))
         return err;
+    kymo_say_without_waiting();
     kymo_say("serving producers on %s and consumers on %s", daemon.producers.name,
              daemon.consumers.name);
     event_base_dispatch(daemon.loop);

@@ -178,6 +178,7 @@ static void summarize(const struct watch *watch)
 static struct kymo_error *watch_target(struct watch *watch, int *status)
 {
     struct kymo_session *session = &watch->session;
+    kymo_say_without_waiting();
     kymo_launch_shield_from_oom();
     size_t exited = KYMO_MIN(KYMO_MAX(memory / 8, EXITED_MIN), EXITED_MAX);
     exited = KYMO_MAX(exited, kymo_catalog_user_share());
