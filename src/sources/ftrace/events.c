@@ -369,6 +369,8 @@ static struct kymo_error *set_up(struct events *events, const struct kymo_events
     const struct kymo_rule *oom = kymo_rules_find(rules, KYMO_RULE_OOM);
     if (!err && oom && (err = subscribe(events, KILLS, OOM_EVENT, NULL, on_kill)) &&
         oom->is_default) {
+        if (err->code != KYMO_ERROR_PERMISSION && err->code != KYMO_ERROR_UNSUPPORTED)
+            kymo_recorder_note(events->source.recorder, "oom is not watched: %s", err->message);
         kymo_error_destroy(KYMO_TAKE_PTR(err));
         kymo_feed_destroy(KYMO_TAKE_PTR(events->channels[KILLS].feed));
     }

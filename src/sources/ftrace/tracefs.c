@@ -98,6 +98,9 @@ static struct kymo_error *make_folder(struct kymo_instance *instance)
         kymo_close_fd(&instance->folder);
         instance->folder = openat(instance->root, instance->path, FOLDER_FLAGS);
         instance->hold = openat(instance->folder, "tracing_on", O_RDONLY | O_CLOEXEC);
+        /* That can succeed as the folder goes, but the removal is over by the time it returns. */
+        if (faccessat(instance->root, instance->path, F_OK, AT_EACCESS))
+            kymo_close_fd(&instance->hold);
     }
     return instance->hold < 0 ? refusal(errno) : NULL;
 }
