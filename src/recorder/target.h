@@ -1,7 +1,8 @@
 /* What is being recorded. The catalog tells which processes belong to it. */
 #pragma once
 
-#include <sys/types.h>
+#include <stdint.h>
+#include <sys/stat.h>
 
 #include "base/array.h"
 
@@ -21,3 +22,13 @@ struct kymo_target {
     /* NAME=VALUE settings for a command. Sources append them, borrowed, when they are created. */
     KYMO_ARRAY(char *) environment;
 };
+
+/*
+ * The kernel's id for the cgroup that has the target's path now, or 0 if there is none. A service's
+ * is removed and made again at each restart.
+ */
+static inline uint64_t kymo_target_cgroup_id(const struct kymo_target *target)
+{
+    struct stat folder;
+    return target->kind == KYMO_TARGET_CGROUP && !stat(target->cgroup, &folder) ? folder.st_ino : 0;
+}

@@ -42,6 +42,15 @@ SCRIPTS = {
         perf-workload call=7
         inside perf-workload call=20 children=3
         detach; kill -INT $counter; wait $counter""",
+    # The recorder opens the new cgroup at a tick, and takes a dump only between two.
+    "restarted": f"""
+        mkdir /sys/fs/cgroup/unit
+        attach watch --dir restarted --after 0 --cgroup /unit {EACH_CALL} --sources waits
+        rmdir /sys/fs/cgroup/unit; mkdir /sys/fs/cgroup/unit
+        while ls -l /proc/$recorder/fd | grep -q 'unit (deleted)'; do sleep 0.05; done
+        sleep 0.3; rm $(kymo snap --dir restarted)
+        (echo $BASHPID >/sys/fs/cgroup/unit/cgroup.procs; perf-workload call=9; exec sleep 0.2)
+        mv $(kymo snap --dir restarted) restarted.pftrace; detach""",
     "gone": f"""
         outlast() {{
             mkfifo /run/$1
@@ -117,6 +126,14 @@ def test_the_machine_has_old_and_new_processes_and_no_idle_time(guest, ran):
 def test_no_option_is_advised_for_processes_that_have_given_up_their_stacks(guest, ran):
     assert "of stacks were cut" not in ran["exits"].expect(0).stderr
     assert count(samples(load(guest, "exits")), ";[cut];") >= 10
+
+
+def test_a_cgroup_that_is_made_again_is_followed(guest, ran):
+    ran["restarted"].expect(0)
+    trace = load(guest, "restarted")
+    assert len(calls(trace)) == 9
+    assert trace.value("select count(*) from slice where category = 'kymo.wait' "
+                       "and name glob '*nanosleep*'") == 1
 
 
 def test_a_cgroup_has_its_own_processes_only(guest, ran):

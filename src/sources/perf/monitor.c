@@ -46,6 +46,7 @@ struct kymo_monitor {
     struct kymo_cpus present;
     struct cpu *cpus;
     int cgroup_fd;
+    uint64_t cgroup_id;
     size_t next_check;
     bool intent_is_new;
     bool exact;
@@ -75,6 +76,23 @@ static uint64_t read_format(void)
            (fd < 0 ? 0 : KYMO_PERF_FORMAT_LOST);
 }
 
+/* Opens the target's cgroup if it is a new one, and then tells so. Every CPU must join again. */
+static bool follow_cgroup(struct kymo_monitor *monitor)
+{
+    uint64_t id = kymo_target_cgroup_id(monitor->target);
+    int fd = id && id != monitor->cgroup_id
+                 ? open(monitor->target->cgroup, O_RDONLY | O_DIRECTORY | O_CLOEXEC)
+                 : -1;
+    if (fd < 0)
+        return false;
+    kymo_close_fd(&monitor->cgroup_fd);
+    monitor->cgroup_fd = fd;
+    monitor->cgroup_id = id;
+    for (unsigned cpu = 0; cpu < monitor->present.limit; cpu++)
+        monitor->cpus[cpu].plugging = 0;
+    return true;
+}
+
 static struct kymo_error *monitor_init(struct kymo_monitor *monitor,
                                        const struct kymo_monitor_config *config)
 {
@@ -99,10 +117,7 @@ static struct kymo_error *monitor_init(struct kymo_monitor *monitor,
         return kymo_error_no_memory();
     kymo_family_init(&monitor->family, member_capacity(monitor), !config->paused);
 
-    if (config->target->kind != KYMO_TARGET_CGROUP)
-        return NULL;
-    monitor->cgroup_fd = open(config->target->cgroup, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (monitor->cgroup_fd < 0)
+    if (config->target->kind == KYMO_TARGET_CGROUP && !follow_cgroup(monitor))
         return kymo_error_from_errno(errno, "cannot open %s", config->target->cgroup);
     return NULL;
 }
@@ -393,6 +408,7 @@ void kymo_monitor_tick(struct kymo_monitor *monitor)
         apply_intent(monitor);
     monitor->intent_is_new = false;
 
+    follow_cgroup(monitor);
     bool by_thread = kymo_perf_follows_threads(monitor->target->kind);
     size_t count = by_thread ? monitor->members.count : monitor->present.limit;
     for (size_t i = 0; i < KYMO_MIN(count, CHECKS_PER_TICK); i++) {

@@ -2,7 +2,8 @@
  * Keeps a family of perf events open on a target: the system calls that family.h leaves out.
  *
  * A command is followed from its exec and a process from now on, each with all its descendants.
- * A cgroup or the machine has a member for each CPU, which is replaced after CPU hotplug.
+ * A cgroup or the machine has a member for each CPU, which is replaced after CPU hotplug, and
+ * when the cgroup is made again.
  *
  * Ownership: the target is borrowed. Threads: one at a time.
  */

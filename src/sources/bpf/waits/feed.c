@@ -3,7 +3,6 @@
 #include <bpf/bpf.h>
 #include <bpf/libbpf.h>
 #include <pthread.h>
-#include <sys/stat.h>
 #include <sys/uio.h>
 
 #include "base/map.h"
@@ -18,6 +17,7 @@ struct kymo_wait_feed {
     struct kymo_probe *probe;
     struct kymo_source *source; /* once it is woken by the ring */
     struct kymo_buffer taken;
+    struct kymo_bpf_target target; /* as the programs have it */
 
     pthread_mutex_t lock;
     struct ring_buffer *ring;
@@ -66,25 +66,36 @@ void kymo_wait_feed_destroy(struct kymo_wait_feed *feed)
     free(feed);
 }
 
+static bool send_target(struct kymo_wait_feed *feed)
+{
+    int map = kymo_probe_map(feed->probe, ".data.target");
+    return bpf_map_update_elem(map, &(int){ 0 }, &feed->target, 0) == 0;
+}
+
 static struct kymo_error *set_target(struct kymo_wait_feed *feed, const struct kymo_target *target,
                                      uint64_t min_wait_ns)
 {
-    struct kymo_bpf_target value = {
+    feed->target = (struct kymo_bpf_target){
         .min_wait_ns = min_wait_ns,
+        .cgroup_id = kymo_target_cgroup_id(target),
         .own_pid = getpid(),
         .is_command = target->kind == KYMO_TARGET_COMMAND,
     };
     if (target->kind == KYMO_TARGET_COMMAND || target->kind == KYMO_TARGET_PROCESS)
-        value.root_pid = target->pid;
-    if (target->kind == KYMO_TARGET_CGROUP) {
-        struct stat folder;
-        if (stat(target->cgroup, &folder) < 0)
-            return kymo_error_from_errno(errno, "cannot find %s", target->cgroup);
-        value.cgroup_id = folder.st_ino;
+        feed->target.root_pid = target->pid;
+    if (target->kind == KYMO_TARGET_CGROUP && !feed->target.cgroup_id)
+        return kymo_error_from_errno(errno, "cannot find %s", target->cgroup);
+    return send_target(feed) ? NULL
+                             : kymo_error_from_errno(errno, "cannot set up the BPF programs");
+}
+
+void kymo_wait_feed_follow_cgroup(struct kymo_wait_feed *feed)
+{
+    uint64_t id = kymo_target_cgroup_id(kymo_recorder_target(feed->source->recorder));
+    if (id && id != feed->target.cgroup_id) {
+        feed->target.cgroup_id = id;
+        send_target(feed);
     }
-    if (bpf_map_update_elem(kymo_probe_map(feed->probe, ".data.target"), &(int){ 0 }, &value, 0))
-        return kymo_error_from_errno(errno, "cannot set up the BPF programs");
-    return NULL;
 }
 
 struct kymo_error *kymo_wait_feed_start(struct kymo_wait_feed *feed, struct kymo_source *source,

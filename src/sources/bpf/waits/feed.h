@@ -33,6 +33,9 @@ void kymo_wait_feed_destroy(struct kymo_wait_feed *feed);
 struct kymo_error *kymo_wait_feed_start(struct kymo_wait_feed *feed, struct kymo_source *source,
                                         uint64_t min_wait_ns);
 
+/* Call at each tick, in case the target is a cgroup that has been made again. */
+void kymo_wait_feed_follow_cgroup(struct kymo_wait_feed *feed);
+
 void kymo_wait_feed_drain(struct kymo_wait_feed *feed, struct kymo_drain *drain);
 
 /* What has been drained, or with `up_to_now` all there is. Borrowed until the next call. */

@@ -158,6 +158,7 @@ static void waits_reduce(struct kymo_source *source, enum kymo_flush flush)
     if (!flush)
         return;
 
+    kymo_wait_feed_follow_cgroup(waits->feed);
     kymo_wait_pairing_expire(&waits->pairing,
                              trace_ends ? UINT64_MAX
                                         : kymo_clock_before(kernel_now_ns, RESUME_PATIENCE_NS));
