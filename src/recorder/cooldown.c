@@ -52,6 +52,13 @@ enum kymo_verdict kymo_cooldowns_judge(struct kymo_cooldowns *cooldowns, size_t 
     return KYMO_VERDICT_DUMP;
 }
 
+uint64_t kymo_cooldowns_end_ns(struct kymo_cooldowns *cooldowns, size_t rule,
+                               const struct kymo_trigger *trigger)
+{
+    const struct cooldown *cooldown = find(&cooldowns->entries, rule, trigger);
+    return cooldown ? cooldown->until_ns : 0;
+}
+
 void kymo_cooldowns_shorten(struct kymo_cooldowns *cooldowns, uint64_t dump, uint64_t until_ns)
 {
     KYMO_MAP_FOREACH(entry, &cooldowns->entries) {

@@ -34,6 +34,10 @@ enum kymo_verdict kymo_cooldowns_judge(struct kymo_cooldowns *cooldowns, size_t 
                                        const struct kymo_trigger *trigger, uint64_t dump,
                                        bool gathering, uint64_t *suppressed);
 
+/* When the cooldown that a hit would meet ends, or ended. 0 if there has been none. */
+uint64_t kymo_cooldowns_end_ns(struct kymo_cooldowns *cooldowns, size_t rule,
+                               const struct kymo_trigger *trigger);
+
 /* A dump was lost, so the cooldowns of the hits that it had end by `until_ns`. */
 void kymo_cooldowns_shorten(struct kymo_cooldowns *cooldowns, uint64_t dump, uint64_t until_ns);
 

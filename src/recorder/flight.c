@@ -177,7 +177,7 @@ static void join_window(struct kymo_flight *flight, const struct kymo_trigger *t
     window->to_ns = KYMO_MAX(window->to_ns, trigger->time_ns + flight->options.after_ns);
 }
 
-static void fire(struct kymo_sink *sink, const struct kymo_trigger *reported)
+static uint64_t fire(struct kymo_sink *sink, const struct kymo_trigger *reported)
 {
     struct kymo_flight *flight = flight_of(sink);
     struct kymo_trigger trigger = *reported;
@@ -185,12 +185,19 @@ static void fire(struct kymo_sink *sink, const struct kymo_trigger *reported)
     trigger.time_ns = KYMO_MAX(KYMO_MIN(trigger.time_ns, now_ns), flight->kept_from_ns);
 
     size_t rule = (size_t)(trigger.rule - kymo_recorder_rules(flight->options.recorder)->items);
+    /* A hang that follows a blip would otherwise never be saved. */
+    if (trigger.goes_on && !flight->open.number) {
+        uint64_t cooled_ns = kymo_cooldowns_end_ns(&flight->cooldowns, rule, &trigger);
+        if (cooled_ns > now_ns)
+            return cooled_ns;
+        trigger.time_ns = KYMO_MAX(trigger.time_ns, cooled_ns);
+    }
     uint64_t dump = flight->windows + !flight->open.number, suppressed;
     enum kymo_verdict verdict = kymo_cooldowns_judge(&flight->cooldowns, rule, &trigger, dump,
                                                      flight->open.number, &suppressed);
     flight->rule_counts[rule].suppressed += trigger.repeats + (verdict == KYMO_VERDICT_SUPPRESS);
     if (verdict == KYMO_VERDICT_SUPPRESS)
-        return;
+        return 0;
     flight->rule_counts[rule].marked++;
 
     if (!flight->open.number)
@@ -204,6 +211,7 @@ static void fire(struct kymo_sink *sink, const struct kymo_trigger *reported)
     else if (mark && !KYMO_ARRAY_PUSH(&flight->open.marks, mark))
         kymo_block_unref(mark);
     advance(flight);
+    return 0;
 }
 
 static void add(struct kymo_sink *sink, struct kymo_block *block, uint64_t watermark_ns)

@@ -268,10 +268,10 @@ void kymo_recorder_note(struct kymo_recorder *recorder, const char *format, ...)
     }
 }
 
-void kymo_recorder_fire(struct kymo_recorder *recorder, const struct kymo_trigger *trigger)
+uint64_t kymo_recorder_fire(struct kymo_recorder *recorder, const struct kymo_trigger *trigger)
 {
-    if (recorder->sink && recorder->sink->fire)
-        recorder->sink->fire(recorder->sink, trigger);
+    struct kymo_sink *sink = recorder->sink;
+    return sink && sink->fire ? sink->fire(sink, trigger) : 0;
 }
 
 struct kymo_rules *kymo_recorder_rules(struct kymo_recorder *recorder)

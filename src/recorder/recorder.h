@@ -18,8 +18,8 @@ struct kymo_sink {
      * may still need names.
      */
     uint64_t (*flushed)(struct kymo_sink *sink, enum kymo_flush flush, uint64_t time_ns);
-    /* Optional. */
-    void (*fire)(struct kymo_sink *sink, const struct kymo_trigger *trigger);
+    /* Optional: see kymo_recorder_fire(). */
+    uint64_t (*fire)(struct kymo_sink *sink, const struct kymo_trigger *trigger);
 };
 
 /* All of it is borrowed. */

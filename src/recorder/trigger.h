@@ -43,6 +43,7 @@ struct kymo_trigger {
     uid_t user;         /* whose cooldown it uses: the owner of the process concerned, else 0 */
     pid_t pid, tid;     /* those concerned, or 0 */
     const char *detail; /* one line for people, such as "redis (pid 7) died of SIGSEGV" */
+    bool goes_on;       /* the span, wait or spell has not ended, so it can wait out a cooldown */
     bool is_outside;    /* it concerns what is not the target, and has a cooldown apart */
     uint64_t repeats;   /* further hits that the source folded into this one */
 };

@@ -102,6 +102,14 @@ def test_blocked_fires_once_for_the_targets_thread_alone():
     assert "triggers suppressed: 0" in result.stderr
 
 
+def test_a_wait_that_meets_a_cooldown_fires_as_that_ends():
+    recorder = start(program("kymo"), *watch("--on", "blocked=sleep:100ms", "--cooldown", "3s",
+                                             "--after", "0", "--", "sh", "-c",
+                                             "sleep 1; exec sleep 600"))
+    recorder.wait_for("(?s)kymo: saved.*kymo: saved")
+    assert "dumps: 2 saved" in recorder.stop(status=143).stderr
+
+
 def test_a_rule_matches_a_name_that_the_kernel_has_cut():
     for name in ("a-very-long-program", "a-very-long-"):
         Path(name).symlink_to(shutil.which("sleep"))

@@ -126,6 +126,16 @@ def test_cooldown_counts_what_it_suppresses_and_spares_other_triggers():
     assert saved() == ["app", "crash"]
 
 
+def test_a_hang_that_meets_a_cooldown_is_saved_as_that_ends():
+    watch = Watch("--cooldown=2s", "--on=slow=work:50ms")
+    watch.order("begin=work")
+    watch.dump(1)
+    watch.order("end", "begin=work")
+    first, second = (Trace(watch.dump(n)).value("select ts from slice where name = 'trigger'")
+                     for n in (1, 2))
+    assert second - first >= 2e9 and watch.counts("slow") == (2, 0)
+
+
 def test_a_lost_dump_does_not_start_a_cooldown():
     watch = Watch()
     os.rmdir("dumps")

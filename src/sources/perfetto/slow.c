@@ -106,7 +106,8 @@ static struct kymo_rule *rule_for(struct kymo_slow_packets *slow, struct kymo_cu
     return best;
 }
 
-static void fire_if_slow(struct kymo_slow_packets *slow, struct open_span *span, uint64_t time_ns)
+static void fire_if_slow(struct kymo_slow_packets *slow, struct open_span *span, uint64_t time_ns,
+                         bool goes_on)
 {
     uint64_t duration_ns = kymo_clock_before(time_ns, span->begin_ns);
     if (!span->rule || duration_ns < span->rule->duration_ns)
@@ -121,9 +122,10 @@ static void fire_if_slow(struct kymo_slow_packets *slow, struct open_span *span,
         .pid = span->pid,
         .tid = span->tid,
         .detail = detail,
+        .goes_on = goes_on,
     };
-    kymo_recorder_fire(slow->recorder, &trigger);
-    span->rule = NULL;
+    if (!kymo_recorder_fire(slow->recorder, &trigger))
+        span->rule = NULL;
 }
 
 static void begin_span(struct kymo_slow_packets *slow, uint64_t uuid, struct open_span span,
@@ -132,7 +134,7 @@ static void begin_span(struct kymo_slow_packets *slow, uint64_t uuid, struct ope
     uint64_t early_end_ns = kymo_map_get_number(&slow->early_ends, uuid);
     if (early_end_ns > span.begin_ns) {
         kymo_map_remove(&slow->early_ends, uuid);
-        fire_if_slow(slow, &span, early_end_ns);
+        fire_if_slow(slow, &span, early_end_ns, false);
         return;
     }
     /* Half of the room is kept for watched spans. */
@@ -157,7 +159,7 @@ static void end_span(struct kymo_slow_packets *slow, uint64_t uuid, uint64_t tim
         return;
     }
     if (track->spans.count && track->spans.items[track->spans.count - 1].depth == track->depth)
-        fire_if_slow(slow, &track->spans.items[--track->spans.count], time_ns);
+        fire_if_slow(slow, &track->spans.items[--track->spans.count], time_ns, false);
     if (!--track->depth)
         destroy_track(kymo_map_remove(&slow->tracks, uuid));
 }
@@ -338,6 +340,6 @@ void kymo_slow_packets_check(struct kymo_slow_packets *slow, uint64_t time_ns)
 {
     KYMO_MAP_FOREACH(entry, &slow->tracks)
         KYMO_ARRAY_FOREACH(span, &((struct track *)entry->pointer)->spans)
-            fire_if_slow(slow, span, time_ns);
+            fire_if_slow(slow, span, time_ns, true);
     kymo_map_remove_if(&slow->early_ends, is_older, &time_ns);
 }

@@ -35,7 +35,8 @@ struct queue {
 struct stint {
     enum activity activity;
     uint64_t since_ns;
-    uint64_t judged_ns; /* the rules of up to this duration have been applied to it */
+    uint64_t judged;   /* a bit for each rule that has been applied to it */
+    uint64_t retry_ns; /* when a cooldown that it met ends */
 };
 
 struct thread {
@@ -234,12 +235,13 @@ static struct kymo_thread *subject_of(struct kymo_wait_rules *waits, const struc
     return matches ? thread : NULL;
 }
 
-static void fire(struct kymo_wait_rules *waits, const struct kymo_rule *rule, pid_t tid,
-                 const struct stint *wait, uint64_t until_ns)
+/* Returns what kymo_recorder_fire() does. */
+static uint64_t fire(struct kymo_wait_rules *waits, const struct kymo_rule *rule, pid_t tid,
+                     const struct stint *wait, uint64_t until_ns, bool is_unfinished)
 {
     struct kymo_thread *thread = subject_of(waits, rule, tid, until_ns);
     if (!thread)
-        return;
+        return 0;
     const struct kymo_process *process = kymo_thread_process(thread);
     char detail[128];
     snprintf(detail, sizeof(detail), "%s (tid %d) %s for %s", kymo_thread_name(thread), tid,
@@ -247,13 +249,14 @@ static void fire(struct kymo_wait_rules *waits, const struct kymo_rule *rule, pi
              : wait->activity == BUSY ? "was busy"
                                       : "waited for a CPU",
              kymo_duration_format(until_ns - wait->since_ns).text);
-    kymo_recorder_fire(waits->recorder,
-                       &(struct kymo_trigger){ .rule = rule,
-                                               .time_ns = wait->since_ns + rule->duration_ns,
-                                               .user = process->user,
-                                               .pid = process->pid,
-                                               .tid = tid,
-                                               .detail = detail });
+    return kymo_recorder_fire(waits->recorder,
+                              &(struct kymo_trigger){ .rule = rule,
+                                                      .time_ns = wait->since_ns + rule->duration_ns,
+                                                      .user = process->user,
+                                                      .pid = process->pid,
+                                                      .tid = tid,
+                                                      .detail = detail,
+                                                      .goes_on = is_unfinished });
 }
 
 static inline bool is_long(const struct kymo_wait_rules *waits, const struct stint *stint,
@@ -263,19 +266,31 @@ static inline bool is_long(const struct kymo_wait_rules *waits, const struct sti
            until_ns - stint->since_ns >= waits->shortest_ns[stint->activity];
 }
 
-static bool is_due(const struct kymo_rule *rule, const struct stint *stint, uint64_t until_ns)
+static uint64_t bit_of(struct kymo_wait_rules *waits, const struct kymo_rule *rule)
+{
+    return UINT64_C(1) << (rule - kymo_recorder_rules(waits->recorder)->items);
+}
+
+static bool is_due(struct kymo_wait_rules *waits, const struct kymo_rule *rule,
+                   const struct stint *stint, uint64_t until_ns)
 {
     return activity_of(rule) == stint->activity &&
            rule->duration_ns <= until_ns - stint->since_ns &&
-           (!stint->judged_ns || rule->duration_ns > stint->judged_ns);
+           !(stint->judged & bit_of(waits, rule));
 }
 
-static void judge(struct kymo_wait_rules *waits, pid_t tid, struct stint *stint, uint64_t until_ns)
+static void judge(struct kymo_wait_rules *waits, pid_t tid, struct stint *stint, uint64_t until_ns,
+                  bool is_unfinished)
 {
-    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder))
-        if (is_due(rule, stint, until_ns))
-            fire(waits, rule, tid, stint, until_ns);
-    stint->judged_ns = KYMO_MAX(stint->judged_ns, until_ns - stint->since_ns);
+    KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder)) {
+        if (!is_due(waits, rule, stint, until_ns))
+            continue;
+        uint64_t retry_ns = fire(waits, rule, tid, stint, until_ns, is_unfinished);
+        if (retry_ns)
+            stint->retry_ns = retry_ns;
+        else
+            stint->judged |= bit_of(waits, rule);
+    }
 }
 
 static void follow_spell(struct kymo_wait_rules *waits, struct stint *spell,
@@ -283,11 +298,11 @@ static void follow_spell(struct kymo_wait_rules *waits, struct stint *spell,
 {
     if (change->activity <= RUNNABLE || change->is_uninterruptible) {
         if (spell->activity != BUSY)
-            *spell = (struct stint){ BUSY, change->time_ns, 0 };
+            *spell = (struct stint){ BUSY, .since_ns = change->time_ns };
         return;
     }
     if (!waits->needs_scan && is_long(waits, spell, change->time_ns))
-        judge(waits, change->tid, spell, change->time_ns);
+        judge(waits, change->tid, spell, change->time_ns, false);
     spell->activity = UNKNOWN;
 }
 
@@ -327,9 +342,9 @@ static void apply(struct kymo_wait_rules *waits, const struct change *change)
     bool ends_wait = runs || (change->is_waking && thread->now.activity == ASLEEP);
     /* Between a gap and the scan that follows it, any event may be missing. */
     if (ends_wait && !waits->needs_scan && is_long(waits, &thread->now, change->time_ns))
-        judge(waits, change->tid, &thread->now, change->time_ns);
+        judge(waits, change->tid, &thread->now, change->time_ns, false);
 
-    *thread = (struct thread){ .now = { change->activity, change->time_ns, 0 },
+    *thread = (struct thread){ .now = { change->activity, .since_ns = change->time_ns },
                                .spell = thread->spell,
                                .cpu = change->cpu,
                                .woken_early = thread->woken_early && change->activity == ASLEEP };
@@ -379,15 +394,15 @@ static bool goes_on(pid_t tid, struct thread *thread, enum activity activity)
 static void judge_unfinished(struct kymo_wait_rules *waits, pid_t tid, struct thread *thread,
                              struct stint *stint, uint64_t now_ns)
 {
-    if (!is_long(waits, stint, now_ns))
+    if (!is_long(waits, stint, now_ns) || now_ns < stint->retry_ns)
         return;
     bool would_fire = false;
     KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder))
-        would_fire |= is_due(rule, stint, now_ns) && subject_of(waits, rule, tid, now_ns);
+        would_fire |= is_due(waits, rule, stint, now_ns) && subject_of(waits, rule, tid, now_ns);
     /* What only /proc has told is timed afresh if it no longer holds. */
     bool from_proc = thread->from_proc && stint == &thread->now;
     if (!would_fire || (from_proc ? confirm(tid, thread) : goes_on(tid, thread, stint->activity)))
-        judge(waits, tid, stint, now_ns);
+        judge(waits, tid, stint, now_ns, true);
 }
 
 void kymo_wait_rules_check(struct kymo_wait_rules *waits, uint64_t complete_ns)

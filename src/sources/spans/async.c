@@ -62,7 +62,7 @@ static void follow(struct kymo_reducer *reducer, struct kymo_span_block *block,
     bool ends = other && is_begin(other->record) && !is_begin(event->record);
     bool had_ended = other && !is_begin(other->record) && other->began_ns >= time_ns;
     if (ends) {
-        kymo_slow_check(reducer, producer, 0, other->rule, other->began_ns, time_ns);
+        kymo_slow_check(reducer, producer, 0, other->rule, other->began_ns, time_ns, false);
         if (other->serial != block->serial)
             carry(block, other);
         else
@@ -140,7 +140,7 @@ static bool check_span(struct kymo_map_entry *entry, void *context)
     struct kymo_open_span *span = entry->pointer;
     if (is_begin(span->record)) {
         if (kymo_slow_check(check->reducer, check->producer, 0, span->rule, span->began_ns,
-                            check->until_ns))
+                            check->until_ns, true))
             span->rule = NULL;
         return false;
     }

@@ -55,7 +55,8 @@ const struct kymo_rule *kymo_slow_rule(struct kymo_reducer *reducer, struct kymo
 }
 
 bool kymo_slow_check(struct kymo_reducer *reducer, const struct kymo_producer *producer, pid_t tid,
-                     const struct kymo_rule *rule, uint64_t began_ns, uint64_t until_ns)
+                     const struct kymo_rule *rule, uint64_t began_ns, uint64_t until_ns,
+                     bool goes_on)
 {
     if (!rule || kymo_clock_before(until_ns, began_ns) < rule->duration_ns)
         return false;
@@ -63,13 +64,14 @@ bool kymo_slow_check(struct kymo_reducer *reducer, const struct kymo_producer *p
     snprintf(detail, sizeof(detail), "span %s of %s (pid %d) ran for %s or more", rule->subject,
              kymo_process_name(producer->process), producer->pid,
              kymo_duration_format(until_ns - began_ns).text);
-    kymo_recorder_fire(reducer->source->recorder, &(struct kymo_trigger){
-                                                      .rule = rule,
-                                                      .time_ns = began_ns + rule->duration_ns,
-                                                      .user = producer->user,
-                                                      .pid = producer->pid,
-                                                      .tid = tid,
-                                                      .detail = detail,
-                                                  });
-    return true;
+    struct kymo_trigger trigger = {
+        .rule = rule,
+        .time_ns = began_ns + rule->duration_ns,
+        .user = producer->user,
+        .pid = producer->pid,
+        .tid = tid,
+        .detail = detail,
+        .goes_on = goes_on,
+    };
+    return !kymo_recorder_fire(reducer->source->recorder, &trigger);
 }

@@ -88,7 +88,7 @@ void kymo_reduce_overdue(struct kymo_reducer *reducer, struct kymo_producer *pro
         const struct kymo_lane *lane = entry->pointer;
         for (struct kymo_open_span *span = lane->top; span; span = span->parent)
             if (kymo_slow_check(reducer, producer, kymo_lane_tid(lane), span->rule, span->began_ns,
-                                drained_ns))
+                                drained_ns, true))
                 span->rule = NULL;
     }
 }

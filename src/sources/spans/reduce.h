@@ -54,9 +54,13 @@ struct kymo_open_span *kymo_open_span_close(struct kymo_producer *producer,
 const struct kymo_rule *kymo_slow_rule(struct kymo_reducer *reducer, struct kymo_sites *sites,
                                        const uint64_t *record);
 
-/* Fires `rule`, which may be NULL, if the span was still open at `until_ns`. True if it did. */
+/*
+ * Fires `rule`, which may be NULL, if the span lasted to `until_ns`. True unless it `goes_on` and
+ * is to be checked again.
+ */
 bool kymo_slow_check(struct kymo_reducer *reducer, const struct kymo_producer *producer, pid_t tid,
-                     const struct kymo_rule *rule, uint64_t began_ns, uint64_t until_ns);
+                     const struct kymo_rule *rule, uint64_t began_ns, uint64_t until_ns,
+                     bool goes_on);
 
 /* In async.c, for the rest of reducing: pairs up `async_events`, whose threads a block holds in no
  * order. */

@@ -137,7 +137,7 @@ static bool pop(struct scan *scan, bool is_seen)
     scan->block->block.lost += is_seen && *record == lost_begin;
     if (rule && is_seen)
         kymo_slow_check(scan->reducer, scan->producer, kymo_lane_tid(lane), rule, began_ns,
-                        time_of(scan));
+                        time_of(scan), false);
     if (lane->top && record == lane->top->record) {
         lane->top = kymo_open_span_close(scan->producer, lane->top);
         lane->height--;
