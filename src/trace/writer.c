@@ -141,9 +141,10 @@ static struct kymo_error *put(struct kymo_writer *writer, struct kymo_buffer *ba
         return is_full ? kymo_error_format(KYMO_ERROR_LIMIT, "%s is full", writer->name) : NULL;
     }
     int errnum = errno;
-    bool cut_back = whole >= 0 && ftruncate(writer->fd, whole) == 0;
+    bool is_torn = whole >= 0 && ftruncate(writer->fd, whole) < 0;
     return kymo_error_from_errno(errnum, "cannot write %s%s", writer->name,
-                                 cut_back && whole ? " (what it holds so far is kept)" : "");
+                                 is_torn && errno != EINVAL ? ", which ends in part of a packet"
+                                                            : "");
 }
 
 static struct kymo_error *write_batch(struct kymo_writer *writer)

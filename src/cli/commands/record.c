@@ -160,6 +160,8 @@ static struct kymo_error *record(struct recording *recording, struct kymo_trace_
     err = kymo_error_first(err, kymo_stream_finish(recording->stream, &totals));
     if (!err)
         summarize(recording, file, &totals);
+    else if (totals.bytes)
+        kymo_say("%s is kept, with what was recorded until the failure", file->name);
     return err;
 }
 
