@@ -39,7 +39,9 @@ struct kymo_served {
     uid_t user;
     bool is_clone;
     struct kymo_destination destination;
-    int fd; /* of write_into_file, or -1 */
+    int fd;                /* of write_into_file, or -1 */
+    int fd_flags;          /* as the client had them */
+    atomic_bool abandoned; /* tells the stream not to wait for a pipe */
 };
 
 struct kymo_service {

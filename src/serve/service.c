@@ -1,5 +1,7 @@
 #include <event2/event.h>
+#include <linux/major.h>
 #include <malloc.h>
+#include <poll.h>
 #include <sys/stat.h>
 
 #include "base/file.h"
@@ -7,8 +9,12 @@
 #include "serve/registry.h"
 #include "serve/triggers.h"
 
+#define PIPE_CHECK_MS 100
+#define NULL_MINOR 3
+
 static void destroy_served(struct kymo_served *served)
 {
+    served->abandoned = true;
     kymo_readout_deinit(&served->readout);
     kymo_tracing_destroy(served->tracing);
     kymo_foreign_close(&served->fd, served->user);
@@ -59,18 +65,39 @@ static void on_snapshot_due(void *context, const struct kymo_hit *hit)
         kymo_consumer_snapshot_due(served->consumer, hit);
 }
 
+static struct kymo_served *served_of(struct kymo_destination *destination)
+{
+    return KYMO_CONTAINER_OF(destination, struct kymo_served, destination);
+}
+
 static struct kymo_error *open_file(struct kymo_destination *destination, int *fd,
                                     const char **name)
 {
-    *fd = KYMO_CONTAINER_OF(destination, struct kymo_served, destination)->fd;
+    struct kymo_served *served = served_of(destination);
+    served->fd_flags = fcntl(served->fd, F_GETFL);
+    *fd = served->fd;
     *name = "the trace file";
+    if (fcntl(served->fd, F_SETFL, served->fd_flags | O_NONBLOCK) < 0)
+        return kymo_error_from_errno(errno, "cannot write the trace file");
     return NULL;
+}
+
+/* A pipe that nobody reads holds up its own session, but not the end of the service. */
+static bool await_pipe(void *destination)
+{
+    const struct kymo_served *served = served_of(destination);
+    if (errno != EAGAIN || served->abandoned)
+        return false;
+    poll(&(struct pollfd){ .fd = served->fd, .events = POLLOUT }, 1, PIPE_CHECK_MS);
+    return true;
 }
 
 static struct kymo_error *close_file(struct kymo_destination *destination,
                                      KYMO_UNUSED bool complete)
 {
-    if (close(kymo_take_fd(&KYMO_CONTAINER_OF(destination, struct kymo_served, destination)->fd)))
+    struct kymo_served *served = served_of(destination);
+    fcntl(served->fd, F_SETFL, served->fd_flags);
+    if (close(kymo_take_fd(&served->fd)))
         return kymo_error_from_errno(errno, "cannot write the trace file");
     return NULL;
 }
@@ -95,6 +122,17 @@ static struct kymo_error *create_output(const struct kymo_consumer *consumer, co
     return *fd < 0 ? kymo_error_from_errno(errno, "cannot create %s", path) : NULL;
 }
 
+/* Sockets and devices but /dev/null may act on the rights of whoever writes to them. */
+static bool is_plain_output(int fd)
+{
+    struct statx status;
+    if (fd < 0 || statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &status) < 0)
+        return false;
+    return S_ISREG(status.stx_mode) || S_ISFIFO(status.stx_mode) ||
+           (S_ISCHR(status.stx_mode) && status.stx_rdev_major == MEM_MAJOR &&
+            status.stx_rdev_minor == NULL_MINOR);
+}
+
 /* Leaves `*fd` open only if the trace goes there. */
 static struct kymo_error *choose_file(const struct kymo_consumer *consumer,
                                       const Kymo__Tc__TraceConfig *config, int *fd)
@@ -105,12 +143,9 @@ static struct kymo_error *choose_file(const struct kymo_consumer *consumer,
     }
     if (config->output_path && *config->output_path)
         return create_output(consumer, config->output_path, fd);
-    /* A pipe that nobody reads would keep the session from ever ending. */
-    struct statx status;
-    if (*fd < 0 || statx(*fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE, &status) < 0 ||
-        !S_ISREG(status.stx_mode))
-        return kymo_error_format(KYMO_ERROR_INVALID,
-                                 "write_into_file needs a regular file; name one with -o");
+    if (!is_plain_output(*fd))
+        return kymo_error_format(
+            KYMO_ERROR_INVALID, "write_into_file needs a regular file or a pipe; name one with -o");
     return NULL;
 }
 
@@ -178,7 +213,7 @@ static struct kymo_served *prepare(struct kymo_consumer *consumer,
         .consumer = consumer,
         .id = ++service->last_id,
         .user = consumer->peer->user,
-        .destination = { open_file, close_file },
+        .destination = { open_file, close_file, await_pipe },
         .fd = -1,
     };
     *options = (struct kymo_tracing_options){

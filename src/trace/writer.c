@@ -115,14 +115,17 @@ static void free_allocated(struct kymo_writer *writer)
         writer->allocated = 0;
 }
 
-/* `offset` is where the file is now. False, with errno set, on failure. */
-static bool write_at(const struct kymo_writer *writer, const struct kymo_buffer *batch,
-                     off_t offset)
+/* False, with errno set, on failure. */
+static bool write_whole(const struct kymo_writer *writer, const struct kymo_buffer *batch)
 {
-    while (!kymo_fd_write_all(writer->fd, batch->data, batch->size))
-        if (!writer->make_room || !writer->make_room(writer->room_context) ||
-            lseek(writer->fd, offset, SEEK_SET) < 0)
+    for (size_t done = 0; done < batch->size;) {
+        ssize_t wrote =
+            TEMP_FAILURE_RETRY(write(writer->fd, batch->data + done, batch->size - done));
+        if (wrote >= 0)
+            done += (size_t)wrote;
+        else if (!writer->make_room || !writer->make_room(writer->room_context))
             return false;
+    }
     return true;
 }
 
@@ -136,7 +139,7 @@ static struct kymo_error *put(struct kymo_writer *writer, struct kymo_buffer *ba
         batch->size = fitting_size(batch, writer->limit - writer->bytes_written);
     off_t whole = lseek(writer->fd, 0, SEEK_CUR);
     allocate_ahead(writer, whole, batch->size);
-    if (write_at(writer, batch, whole)) {
+    if (write_whole(writer, batch)) {
         writer->bytes_written += batch->size;
         return is_full ? kymo_error_format(KYMO_ERROR_LIMIT, "%s is full", writer->name) : NULL;
     }

@@ -7,7 +7,7 @@ import re
 import stat
 import zlib
 from pathlib import Path
-from signal import SIGKILL
+from signal import SIGINT, SIGKILL
 
 import pytest
 from harness import Trace, kymo, need_root, peer, start, wait_until
@@ -156,6 +156,27 @@ def test_file_counts_what_a_small_buffer_lost(daemon, period_ms):
     lost = trace.value("select sum(extract_arg(arg_set_id, 'debug.events')) from slice "
                        "where name = 'loss'")
     assert lost > 0 and len(numbers(trace)) + lost == 20001
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+def test_file_may_be_a_pipe(is_read):
+    daemon = Daemon()
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        client = daemon.begin(BUFFER + EVENTS + "write_into_file: true file_write_period_ms: 100",
+                              "pipe")
+        producer = Producer(daemon.producers).offer()
+        Thread(producer).spans("step", 20000)
+        producer.close()
+        client.signal(SIGINT)
+        os.set_blocking(pipe.fileno(), True)
+        if is_read:
+            Path("trace").write_bytes(pipe.read())
+            assert healthy("trace").value(COUNT, "step") == 20000
+        else:
+            wait_until(lambda: "STARTED" not in daemon.sessions(), "the session to stop")
+            daemon.process.signal(SIGINT)
+        daemon.close()
 
 
 def test_silent_producer_does_not_hold_up_the_file(daemon):
