@@ -322,6 +322,8 @@ def test_an_ordinary_user_gets_whole_stacks(nobody, memlock_kib):
                         nobody.program("kymo"), "record", "-o", "trace", "--",
                         nobody.program("perf-workload"), "spin=300")
     assert "stacks" in result.summary
+    assert ("samples leave out time in the kernel" in result.stderr) == (
+        int(Path("/proc/sys/kernel/perf_event_paranoid").read_text()) > 1)
     assert_share(after_start(Trace(nobody.folder / "trace").assert_healthy()), MAIN_TO_SPIN, 0.99)
 
 

@@ -299,8 +299,12 @@ static struct kymo_error *open_feed(struct stacks *stacks, struct kymo_recorder 
     };
     KYMO_ARRAY_FOREACH(event, &stacks->events) {
         configure_event(event, sizes.frequency, period, sizes.stack);
+        bool wants_kernel = !event->attr.exclude_kernel;
         if ((err = kymo_perf_event_check(event, config.target->kind)))
             return err;
+        if (wants_kernel && event->attr.exclude_kernel)
+            kymo_recorder_note(recorder, "samples leave out time in the kernel; run as root, or "
+                                         "set kernel.perf_event_paranoid=1");
     }
     const struct perf_event_attr *attr = &stacks->events.items[0].attr;
     if (attr->freq && !options->frequency && sizes.frequency < usual_frequency(recorder))
