@@ -6,8 +6,8 @@
  * any thread, constructor or signal handler, and on both sides of a fork. When the recorder falls
  * behind they are dropped, and the trace says how many.
  *
- * In the macros, names and categories are constants: string literals or __func__. Use KYMO_NAME()
- * for a name made at run time. Define KYMO_DISABLE to compile everything out.
+ * In the macros, names and categories are constants: string literals, constant arrays or __func__.
+ * Use KYMO_NAME() for a name made at run time. Define KYMO_DISABLE to compile everything out.
  *
  * Names that end in an underscore are private.
  */
@@ -24,8 +24,8 @@
 #define KYMO_END() kymo_end_()
 /* (name, arguments...): a moment. */
 #define KYMO_INSTANT(...) KYMO_INSTANT_IN(KYMO_NULL_, __VA_ARGS__)
-/* A new value, integer or floating, of one of the process's counters. */
-#define KYMO_COUNTER(name, value) KYMO_COUNTER_IN(KYMO_NULL_, name, value)
+/* (name, value): a new value, integer or floating, of one of the process's counters. */
+#define KYMO_COUNTER(name, ...) KYMO_COUNTER_IN(KYMO_NULL_, name, __VA_ARGS__)
 /* (id, name, arguments...): a span that any thread of the process ends, by id and name. */
 #define KYMO_ASYNC_BEGIN(id, ...) KYMO_ASYNC_BEGIN_IN(KYMO_NULL_, id, __VA_ARGS__)
 #define KYMO_ASYNC_END(id, ...) KYMO_ASYNC_END_IN(KYMO_NULL_, id, __VA_ARGS__)
@@ -38,25 +38,27 @@
     ((void)KYMO_EMIT_(KYMO_EVENT_BEGIN, 1, category, __VA_ARGS__, KYMO_LAST_))
 #define KYMO_INSTANT_IN(category, ...) \
     ((void)KYMO_EMIT_(KYMO_EVENT_INSTANT, 0, category, __VA_ARGS__, KYMO_LAST_))
-#define KYMO_COUNTER_IN(category, name, value) \
-    ((void)KYMO_EMIT_(KYMO_EVENT_COUNTER, 0, category, name, KYMO_VALUE_(value), KYMO_LAST_))
+#define KYMO_COUNTER_IN(category, name, ...) \
+    ((void)KYMO_EMIT_(KYMO_EVENT_COUNTER, 0, category, name, KYMO_VALUE_(__VA_ARGS__), KYMO_LAST_))
 #define KYMO_ASYNC_BEGIN_IN(category, id, ...) \
     ((void)KYMO_EMIT_(KYMO_EVENT_ASYNC_BEGIN, 0, category, __VA_ARGS__, KYMO_ID_(id), KYMO_LAST_))
 #define KYMO_ASYNC_END_IN(category, id, ...) \
     ((void)KYMO_EMIT_(KYMO_EVENT_ASYNC_END, 0, category, __VA_ARGS__, KYMO_ID_(id), KYMO_LAST_))
 
-/* Arguments. Their names are string literals; text is copied at once. */
-#define KYMO_INT(name, value) \
-    kymo_integer_(KYMO_ARG_INT, "" name, KYMO_CAST_(uint64_t, KYMO_CAST_(int64_t, value)))
-#define KYMO_UINT(name, value) kymo_integer_(KYMO_ARG_UINT, "" name, KYMO_CAST_(uint64_t, value))
-#define KYMO_DOUBLE(name, value) kymo_real_("" name, KYMO_CAST_(double, value))
-#define KYMO_STR(name, text) kymo_text_(KYMO_ARG_STRING, "" name, text, SIZE_MAX)
-#define KYMO_STRN(name, text, size) kymo_text_(KYMO_ARG_STRING, "" name, text, size)
-/* Replaces the event's name with one made at run time. */
-#define KYMO_NAME(text) kymo_text_(KYMO_ARG_NAME, "", text, SIZE_MAX)
-/* Arrows join the events that carry one id, in any thread or process, up to a KYMO_FLOW_END. */
-#define KYMO_FLOW(id) kymo_integer_(KYMO_ARG_FLOW, "", KYMO_CAST_(uint64_t, id))
-#define KYMO_FLOW_END(id) kymo_integer_(KYMO_ARG_FLOW_END, "", KYMO_CAST_(uint64_t, id))
+/* Arguments, as (name, value). Their names are string literals; text is copied at once. */
+#define KYMO_INT(name, ...) \
+    kymo_integer_(KYMO_ARG_INT, "" name, KYMO_CAST_(uint64_t, KYMO_CAST_(int64_t, __VA_ARGS__)))
+#define KYMO_UINT(name, ...) \
+    kymo_integer_(KYMO_ARG_UINT, "" name, KYMO_CAST_(uint64_t, __VA_ARGS__))
+#define KYMO_DOUBLE(name, ...) kymo_real_("" name, KYMO_CAST_(double, __VA_ARGS__))
+#define KYMO_STR(name, ...) kymo_text_(KYMO_ARG_STRING, "" name, __VA_ARGS__, SIZE_MAX)
+/* (name, text, size): text that need not end in a NUL. */
+#define KYMO_STRN(name, ...) kymo_text_(KYMO_ARG_STRING, "" name, __VA_ARGS__)
+/* (text): replaces the event's name with one made at run time. */
+#define KYMO_NAME(...) kymo_text_(KYMO_ARG_NAME, "", __VA_ARGS__, SIZE_MAX)
+/* (id): arrows join the events that carry it, in any thread or process, up to a KYMO_FLOW_END. */
+#define KYMO_FLOW(...) kymo_integer_(KYMO_ARG_FLOW, "", KYMO_CAST_(uint64_t, __VA_ARGS__))
+#define KYMO_FLOW_END(...) kymo_integer_(KYMO_ARG_FLOW_END, "", KYMO_CAST_(uint64_t, __VA_ARGS__))
 
 /* The most arguments that an event keeps, counting names, flows and an async id. */
 #define KYMO_ARGS_MAX 16
@@ -133,25 +135,41 @@ KYMO_FUNCTION_(void kymo_event(enum kymo_event_kind kind, const char *category, 
 
 /* Everything below is private. */
 
+#define KYMO_INLINE_ static inline __attribute__((always_inline, unused))
+
 #ifdef __cplusplus
-#define KYMO_CAST_(type, value) static_cast<type>(value)
+#define KYMO_CAST_(type, ...) type(__VA_ARGS__)
 #define KYMO_NULL_ nullptr
-#define KYMO_CONSTANT_ constexpr const char *
+#define KYMO_NUMBER_(...) kymo_number_((__VA_ARGS__), 0)
+
+extern "C++" {
+/* These give the type that a counter's value has in arithmetic: double for std::atomic<double>. */
+template <class T> KYMO_INLINE_ auto kymo_number_(const T &value, int) -> decltype(+value)
+{
+    return +value;
+}
+
+template <class T> KYMO_INLINE_ int kymo_number_(const T &, long)
+{
+    static_assert(__is_enum(T), "a counter's value must convert to a number");
+    return 0;
+}
+}
 #else
-#define KYMO_CAST_(type, value) ((type)(value))
+#define KYMO_CAST_(type, ...) ((type)(__VA_ARGS__))
 #define KYMO_NULL_ NULL
-#define KYMO_CONSTANT_ static const char *const
+#define KYMO_NUMBER_(...) (+(__VA_ARGS__))
 #endif
 
-#define KYMO_INLINE_ static inline __attribute__((always_inline, unused))
 #define KYMO_PASTE_(a, b) a##b
 #define KYMO_JOIN_(a, b) KYMO_PASTE_(a, b)
 /* Ends every list of arguments, since ISO C has no empty ones. */
 #define KYMO_LAST_ kymo_integer_(0, KYMO_NULL_, 0)
 #define KYMO_ID_(id) kymo_integer_(KYMO_ARG_ID, "", KYMO_CAST_(uint64_t, id))
-#define KYMO_VALUE_(value)                                                                   \
-    (__builtin_classify_type(value) == __builtin_classify_type(0.0) ? KYMO_DOUBLE("", value) \
-                                                                    : KYMO_INT("", value))
+#define KYMO_VALUE_(...)                                                              \
+    (__builtin_classify_type(KYMO_NUMBER_(__VA_ARGS__)) == __builtin_classify_type(0) \
+         ? KYMO_INT("", __VA_ARGS__)                                                  \
+         : KYMO_DOUBLE("", __VA_ARGS__))
 
 KYMO_INLINE_ struct kymo_arg kymo_integer_(uint32_t type, const char *name, uint64_t value)
 {
@@ -322,28 +340,6 @@ KYMO_INLINE_ int kymo_site_wanted_(struct kymo_site_ *site, const char *category
            (KYMO_LOAD_(site->off) != recording && kymo_site_choose_(site, category));
 }
 
-/* Whether the event was wanted. `paired` is set when a KYMO_END() follows either way. */
-#define KYMO_EMIT_(kind, paired, category, name, ...)                                         \
-    __extension__({                                                                           \
-        static struct kymo_site_ kymo_here_;                                                  \
-        KYMO_CONSTANT_ kymo_category_ = category;                                             \
-        KYMO_CONSTANT_ kymo_name_ = name;                                                     \
-        const struct kymo_gate_ *kymo_at_ = KYMO_LOAD_(kymo_gate_);                           \
-        const uint32_t kymo_id_ = KYMO_LOAD_(kymo_at_->recording);                            \
-        int kymo_wanted_ = 0;                                                                 \
-        if (__builtin_expect(kymo_id_ != 0, 0)) {                                             \
-            kymo_wanted_ = kymo_site_wanted_(&kymo_here_, kymo_category_, kymo_id_);          \
-            if (kymo_wanted_) {                                                               \
-                const struct kymo_arg kymo_args_[] = { __VA_ARGS__ };                         \
-                kymo_emit_(kymo_at_, kymo_id_, &kymo_here_, kind, kymo_category_, kymo_name_, \
-                           kymo_args_, sizeof(kymo_args_) / sizeof(kymo_args_[0]) - 1);       \
-            } else if (paired) {                                                              \
-                kymo_head_write_(KYMO_HIDDEN_BEGIN_);                                         \
-            }                                                                                 \
-        }                                                                                     \
-        kymo_wanted_;                                                                         \
-    })
-
 KYMO_INLINE_ void kymo_emit_(const struct kymo_gate_ *gate, uint32_t recording,
                              struct kymo_site_ *site, enum kymo_event_kind kind,
                              const char *category, const char *name, const struct kymo_arg *args,
@@ -356,6 +352,85 @@ KYMO_INLINE_ void kymo_emit_(const struct kymo_gate_ *gate, uint32_t recording,
     else
         kymo_site_write_(site, kind, category, name, count ? args : KYMO_NULL_, count);
 }
+
+#ifdef __cplusplus
+extern "C++" {
+/*
+ * A site belongs to one copy of libkymo, so each module needs its own. A static variable of an
+ * inline function or a template would be one for the whole process, and cannot be hidden.
+ */
+template <class Use> struct __attribute__((visibility("hidden"))) kymo_place_ {
+    static struct kymo_site_ site;
+};
+template <class Use> struct kymo_site_ kymo_place_<Use>::site;
+
+template <class T> constexpr bool kymo_is_constant_(T)
+{
+    return true;
+}
+
+template <> constexpr bool kymo_is_constant_(char *)
+{
+    return false;
+}
+
+template <size_t size>
+KYMO_INLINE_ void kymo_emit_(const struct kymo_gate_ *gate, uint32_t recording,
+                             struct kymo_site_ *site, enum kymo_event_kind kind,
+                             const char *category, const char *name, const kymo_arg (&args)[size])
+{
+    kymo_emit_(gate, recording, site, kind, category, name, args, size - 1);
+}
+}
+
+#define KYMO_SITE_(variable) \
+    struct kymo_use_;        \
+    struct kymo_site_ &variable = kymo_place_<kymo_use_>::site
+#define KYMO_CONSTANT_(variable, text)                          \
+    static_assert(kymo_is_constant_(text), KYMO_NOT_CONSTANT_); \
+    constexpr const char *variable = text
+#define KYMO_LIST_(...) \
+    {                   \
+        __VA_ARGS__     \
+    }
+#else
+#define KYMO_SITE_(variable) static struct kymo_site_ variable
+#define KYMO_CONSTANT_(variable, text)                                                                    \
+    _Static_assert(KYMO_IS_CONSTANT_(_Generic((text), char *: (text), default: "")), KYMO_NOT_CONSTANT_); \
+    static const char *const variable = text
+/* A literal has the type of a buffer, but a known length. The choice makes GCC decide at once. */
+#define KYMO_IS_CONSTANT_(text) \
+    __builtin_choose_expr(__builtin_constant_p(__builtin_strlen(text)), 1, 0)
+#define KYMO_LIST_(...)                       \
+    (const struct kymo_arg[]){ __VA_ARGS__ }, \
+        sizeof((const struct kymo_arg[]){ __VA_ARGS__ }) / sizeof(struct kymo_arg) - 1
+#endif
+
+#define KYMO_NOT_CONSTANT_ \
+    "names and categories must be constant; for a name made at run time, use KYMO_NAME()"
+
+/*
+ * Whether the event was wanted. `paired` is set when a KYMO_END() follows either way. The arguments
+ * are made and written in one expression, since their text may be that of a temporary.
+ */
+#define KYMO_EMIT_(kind, paired, category, name, ...)                                         \
+    __extension__({                                                                           \
+        KYMO_SITE_(kymo_here_);                                                               \
+        KYMO_CONSTANT_(kymo_category_, category);                                             \
+        KYMO_CONSTANT_(kymo_name_, name);                                                     \
+        const struct kymo_gate_ *kymo_at_ = KYMO_LOAD_(kymo_gate_);                           \
+        const uint32_t kymo_id_ = KYMO_LOAD_(kymo_at_->recording);                            \
+        int kymo_wanted_ = 0;                                                                 \
+        if (__builtin_expect(kymo_id_ != 0, 0)) {                                             \
+            kymo_wanted_ = kymo_site_wanted_(&kymo_here_, kymo_category_, kymo_id_);          \
+            if (kymo_wanted_)                                                                 \
+                kymo_emit_(kymo_at_, kymo_id_, &kymo_here_, kind, kymo_category_, kymo_name_, \
+                           KYMO_LIST_(__VA_ARGS__));                                          \
+            else if (paired)                                                                  \
+                kymo_head_write_(KYMO_HIDDEN_BEGIN_);                                         \
+        }                                                                                     \
+        kymo_wanted_;                                                                         \
+    })
 
 KYMO_INLINE_ void kymo_end_(void)
 {
