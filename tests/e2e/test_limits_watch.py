@@ -51,6 +51,7 @@ def test_a_dump_that_waits_for_another_keeps_its_history():
 
 
 def test_hits_of_an_event_that_nobody_reads():
+    """The few hits of other programs count too."""
     need_root()
     watch = Workload(*WITH_TRACEFS, *cap(1024), program("kymo"), "watch", "--dir=dumps",
                      "--after=0", "--sources=procs", "--on=event=syscalls/sys_enter_getppid", "--",
@@ -63,7 +64,7 @@ def test_hits_of_an_event_that_nobody_reads():
     fits = (256 << 10) // 20  # a hit of this event takes 20 bytes
     with frozen(watch.process):
         watch.do(f"call={fits * 98 // 100}")
-    wait_until(lambda: hits() == fits * 98 // 100, "every hit")
+    wait_until(lambda: hits() >= fits * 98 // 100, "every hit")
     with frozen(watch.process):
         watch.do(f"call={3 * fits}")
     wait_until(lambda: hits() > 1.9 * fits, "the hits that were kept")

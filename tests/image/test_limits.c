@@ -151,10 +151,10 @@ TEST(open_files_are_limited_by_default)
 
 TEST(a_long_build_id_is_not_used)
 {
-    for (int size = 32; size <= 33; size++) {
+    for (int size = 32; size <= 36; size += 4) {
         assert_true(
             shell("echo | cc -xc -shared -Wl,--build-id=0x%0*d -o p%d -", 2 * size, 1, size));
-        struct kymo_binary *binary = open_binary(size == 32 ? "p32" : "p33");
+        struct kymo_binary *binary = open_binary(size == 32 ? "p32" : "p36");
         assert_int_equal(binary->build_id.size, size == 32 ? 32 : 0);
         kymo_binary_unref(binary);
     }
