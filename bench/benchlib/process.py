@@ -1,6 +1,5 @@
 """Finds programs, runs them, and measures their time and memory."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -11,6 +10,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+from .launch import Counts, Group, parse_summary
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("KYMO_BUILD_DIR", ROOT / "build")).resolve()
@@ -73,41 +74,22 @@ class Usage:
     stderr: str
 
     @property
-    def summary(self) -> dict[str, tuple[int, int]]:
-        """kymo's closing summary: events and losses by source."""
-        lines = re.findall(r"^ +(\S+) +(\d+) events? +(\d+) lost", self.stderr.replace(",", ""),
-                           re.M)
-        return {name: (int(events), int(lost)) for name, events, lost in lines}
+    def summary(self) -> dict[str, Counts]:
+        return parse_summary(self.stderr)
 
 
-class Process:
-    """A background command, which ends with its `with` block. `env` adds to the environment."""
+class Process(Group):
+    """A background command, which ends with its `with` block."""
 
     def __init__(self, *command: object, env: Mapping[str, str] | None = None) -> None:
-        self._out, self._err = tempfile.TemporaryFile("a+"), tempfile.TemporaryFile("a+")
         self._started = time.perf_counter()
-        self.popen = subprocess.Popen(
-            [str(word) for word in command], env={**os.environ, **(env or {})},
-            stdin=subprocess.DEVNULL, stdout=self._out, stderr=self._err, process_group=0)
-        self.pid = self.popen.pid
+        super().__init__(*command, env=env, process_group=0)
 
     def __enter__(self) -> "Process":
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            if self.popen.poll() is None:
-                os.killpg(self.pid, number)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self.popen.wait(4)
-        self._out.close()
-        self._err.close()
-
-    def output(self) -> tuple[str, str]:
-        """Standard output and standard error so far."""
-        out, err = (Path(f"/proc/self/fd/{file.fileno()}").read_text(errors="replace")
-                    for file in (self._out, self._err))
-        return out, err
+        self.end()
 
     def cpu_s(self) -> float:
         """The CPU time so far of all its threads, living or not, but not of its children."""
@@ -125,7 +107,7 @@ class Process:
         self.popen.returncode = os.waitstatus_to_exitcode(status)
         stdout, stderr = self.output()
         if check and self.popen.returncode:
-            raise RuntimeError(f"{self.popen.args!r} ended with {self.popen.returncode}:\n{stderr}")
+            raise RuntimeError(f"{self.command} ended with {self.popen.returncode}:\n{stderr}")
         return Usage(wall_s, used.ru_utime + used.ru_stime, own_cpu_s, 0, stdout, stderr)
 
     def stop(self, number: int = signal.SIGTERM) -> Usage:

@@ -3,15 +3,14 @@
 import contextlib
 import os
 import re
-import shlex
 import subprocess
 import tempfile
 import time
 from dataclasses import dataclass
-from signal import SIGCONT, SIGKILL, SIGTERM
-from typing import NamedTuple
+from signal import SIGTERM
 
 from .build import TOOLS, program
+from .launch import Group, parse_summary
 
 TIMEOUT_S = 60
 
@@ -23,18 +22,12 @@ SANITIZER_ENV = {
     "TSAN_OPTIONS": f"exitcode={SANITIZER_STATUS}:halt_on_error=1:atexit_sleep_ms=0",
 }
 _SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|FATAL): \w+Sanitizer|:\d+: runtime error: ")
-_SUMMARY_LINE = re.compile(r"^ +(\S+) +([\d,]+) events? +([\d,]+) lost", re.M)
 
 # Put before a command, this gives it tracefs in a mount namespace of its own.
 WITH_TRACEFS = (TOOLS / "with-tracefs",)
 
 # Every Process that is not closed yet, oldest first.
 running = []
-
-
-class Counts(NamedTuple):
-    events: int
-    lost: int
 
 
 @dataclass(repr=False)
@@ -62,44 +55,25 @@ class Result:
     @property
     def summary(self):
         """kymo's closing summary, as Counts by source."""
-        lines = _SUMMARY_LINE.findall(self.stderr)
-        assert lines, f"no summary from: {self}"
-        return {name: Counts(*(int(n.replace(",", "")) for n in counts)) for name, *counts in lines}
+        counts = parse_summary(self.stderr)
+        assert counts, f"no summary from: {self}"
+        return counts
 
 
-class Process:
-    """A command that leads a process group of its own.
+class Process(Group):
+    """A test's command, in a session of its own."""
 
-    `env` adds to the environment, where None removes a variable. Other options go to Popen.
-    Output goes to files, so neither a full pipe nor a surviving child can hold up a test.
-    """
-
-    def __init__(self, *command, env=None, **options):
-        words = [word if isinstance(word, bytes) else str(word) for word in command]
-        self.command = shlex.join(map(os.fsdecode, words))
-        self._out, self._err = tempfile.TemporaryFile("a+b"), tempfile.TemporaryFile("a+b")
-        env = {k: str(v) for k, v in {**os.environ, **(env or {})}.items() if v is not None}
-        defaults = dict(stdin=subprocess.DEVNULL, stdout=self._out, stderr=self._err,
-                        start_new_session=True)
-        self.popen = subprocess.Popen(words, env=env, **{**defaults, **options})
-        self.pid = self.popen.pid
-        self._group_alive = True
-        self._final = None
+    def __init__(self, *command, **options):
+        super().__init__(*command, **{"start_new_session": True, **options})
         running.append(self)
 
     @property
     def stdout(self):
-        return self._final.stdout if self._final else _text_of(self._out)
+        return self.output()[0]
 
     @property
     def stderr(self):
-        return self._final.stderr if self._final else _text_of(self._err)
-
-    def alive(self):
-        if self.popen.poll() is None:
-            return True
-        self._signal_group(0)
-        return False
+        return self.output()[1]
 
     def signal(self, number):
         self.popen.send_signal(number)
@@ -113,7 +87,8 @@ class Process:
         """Waits until a regular expression matches either stream, and returns the match."""
         def found():
             alive = self.alive()
-            match = re.search(pattern, self.stdout, re.M) or re.search(pattern, self.stderr, re.M)
+            stdout, stderr = self.output()
+            match = re.search(pattern, stdout, re.M) or re.search(pattern, stderr, re.M)
             assert match or alive, f"ended without printing {pattern!r}: {self._result()}"
             return match
 
@@ -133,37 +108,13 @@ class Process:
         return self.wait(status, timeout)
 
     def close(self):
-        """Ends the whole group: gently at first, so that a recorder can undo its kernel state."""
-        if self._final:
-            return self._final
-        running.remove(self)
-        with self._out, self._err:
-            if self.alive():
-                self._signal_group(SIGTERM)
-                self._signal_group(SIGCONT)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self.popen.wait(5)
-            self._signal_group(SIGKILL)
-            self.popen.kill()
-            self.popen.wait()
-            self._final = self._result()
-        return self._final
+        if self in running:
+            running.remove(self)
+            self.end()
+        return self._result()
 
     def _result(self):
-        return Result(self.command, self.popen.returncode, self.stdout, self.stderr)
-
-    def _signal_group(self, number):
-        # Once the group is empty, its id may go to a stranger.
-        try:
-            if self._group_alive:
-                os.killpg(self.pid, number)
-        except ProcessLookupError:
-            self._group_alive = False
-
-
-def _text_of(file):
-    fd = file.fileno()
-    return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="backslashreplace")
+        return Result(self.command, self.popen.returncode, *self.output())
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+../../tests/e2e/harness/launch.py
