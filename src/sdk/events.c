@@ -135,18 +135,18 @@ static void init_event(struct event *event, const char *category, const char *na
     event->count = count < KYMO_ARGS_MAX ? count : KYMO_ARGS_MAX;
 }
 
-/* Returns the new site, or 0 when the area is full. */
+/* Returns the new site, or 0 when there is no room. */
 static uint32_t add_site(struct event *event)
 {
     _Atomic uint32_t *used = &kymo_sdk.control->sites_used;
-    if (atomic_load_explicit(used, memory_order_relaxed) >= KYMO_SITE_WORDS)
+    if (atomic_load_explicit(used, memory_order_relaxed) >= KYMO_SITE_WORDS || !kymo_sdk_map())
         return 0;
     uint32_t words = (uint32_t)words_for(measure_description(event));
     /* The spare word keeps site 0 unused. */
     uint32_t before = atomic_fetch_add_explicit(used, words + 1, memory_order_relaxed);
     if (before >= KYMO_SITE_WORDS - words)
         return 0;
-    put_description((uint8_t *)(kymo_sdk.sites + before + 1), event);
+    put_description((uint8_t *)(kymo_sdk_sites() + before + 1), event);
     return before + 1;
 }
 
@@ -157,7 +157,7 @@ void kymo_site_write_(struct kymo_site_ *site, enum kymo_event_kind kind, const 
     init_event(&event, category, name, args, count);
     /* Pairs with the release below, as in kymo_emit_(). */
     uint32_t id = kymo_record_site(__atomic_load_n(&site->head, __ATOMIC_ACQUIRE));
-    if (!id && kymo_sdk_key()) {
+    if (!id && kymo_writer_enter()) {
         id = add_site(&event);
         if (id)
             __atomic_store_n(&site->head, kymo_record_head(kind, id, 0), __ATOMIC_RELEASE);

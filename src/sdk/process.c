@@ -11,6 +11,10 @@
 
 #include "sdk/sdk.h"
 
+enum {
+    READ_WRITE = PROT_READ | PROT_WRITE
+};
+
 /* The end of the private page before the shared memory. A child finds it zeroed. */
 struct fork_guard {
     atomic_bool starting, checking;
@@ -23,7 +27,7 @@ static const struct kymo_gate_ unborn = { .recording = 1 }, shut = { .epoch = 1 
 const struct kymo_gate_ *kymo_gate_ = &unborn;
 struct kymo_sdk kymo_sdk;
 
-static uint8_t *memory;
+static uint8_t *memory; /* the system page that holds the control area */
 static uint32_t epoch;
 static int memfd = -1;
 static struct stat memfd_status;
@@ -35,8 +39,8 @@ static struct fork_guard *fork_guard(void)
 
 static void set_gate(const struct kymo_gate_ *gate)
 {
-    /* Pairs with the acquire in kymo_sdk_key(), which then sees kymo_sdk filled in. */
-    __atomic_store_n(&kymo_gate_, gate, __ATOMIC_RELEASE);
+    /* Pairs with the load in kymo_sdk_key(), which then sees kymo_sdk filled in. */
+    __atomic_store_n(&kymo_gate_, gate, __ATOMIC_SEQ_CST);
 }
 
 /* The host may have closed the descriptor and opened something else with its number. */
@@ -54,13 +58,29 @@ static void close_memfd(void)
     memfd = -1;
 }
 
+/* Dumping the holes would fill them. False if there is no mapping. */
+static bool keep_from_dumps(void *whole)
+{
+    if (whole != MAP_FAILED)
+        madvise(whole, KYMO_SHM_SIZE, MADV_DONTDUMP);
+    return whole != MAP_FAILED;
+}
+
+/* Puts a file, or with -1 private zeros, in place of both views of the shared memory. */
+static bool replace_memory(int fd)
+{
+    int flags = MAP_FIXED | (fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED);
+    uint8_t *whole = kymo_sdk.whole;
+    return mmap(memory, (size_t)getpagesize(), READ_WRITE, flags, fd, 0) != MAP_FAILED &&
+           (!whole || keep_from_dumps(mmap(whole, KYMO_SHM_SIZE, READ_WRITE, flags, fd, 0)));
+}
+
 /* Lets go of the shared memory, but leaves something there for a write that is under way. */
 static void shut_down(void)
 {
     set_gate(&shut);
     if (memory)
-        (void)mmap(memory, KYMO_SHM_SIZE, PROT_READ | PROT_WRITE,
-                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0);
+        replace_memory(-1);
     close_memfd();
 }
 
@@ -154,11 +174,13 @@ static bool inherit(struct kymo_control *control, int fd)
     atomic_init(&control->recording, control->launched);
     control->settings = kymo_sdk.control->settings;
 
+    if (!kymo_sdk.whole)
+        return true;
     uint32_t words = atomic_load_explicit(&kymo_sdk.control->sites_used, memory_order_relaxed);
     words = words < KYMO_SITE_WORDS ? words : KYMO_SITE_WORDS;
     atomic_init(&control->sites_used, words);
     size_t size = words * sizeof(uint64_t);
-    return pwrite(fd, kymo_sdk.sites, size, KYMO_SITES_OFFSET) == (ssize_t)size;
+    return pwrite(fd, kymo_sdk_sites(), size, KYMO_SITES_OFFSET) == (ssize_t)size;
 }
 
 static int create_memfd(void)
@@ -176,8 +198,7 @@ static int create_memfd(void)
 static bool reserve_memory(void)
 {
     size_t guard = (size_t)getpagesize();
-    uint8_t *start = mmap(NULL, guard + KYMO_SHM_SIZE, PROT_READ | PROT_WRITE,
-                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    uint8_t *start = mmap(NULL, 2 * guard, READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED)
         return false;
     /* Emulators may lack this; the fork handler then still covers fork() itself. */
@@ -194,17 +215,10 @@ static bool share(int fd)
         read_invitation(&control);
     if (!(is_child ? inherit(&control, fd) : reserve_memory()) ||
         !kymo_lock_take(fd, KYMO_LOCK_PRODUCER) ||
-        pwrite(fd, &control, sizeof(control), 0) != sizeof(control) ||
-        mmap(memory, KYMO_SHM_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) ==
-            MAP_FAILED)
+        pwrite(fd, &control, sizeof(control), 0) != sizeof(control) || !replace_memory(fd))
         return false;
-    /* Dumping the holes would fill them. */
-    madvise(memory, KYMO_SHM_SIZE, MADV_DONTDUMP);
-
     kymo_sdk.control = (struct kymo_control *)(void *)memory;
-    kymo_sdk.sites = (uint64_t *)(void *)(memory + KYMO_SITES_OFFSET);
-    return kymo_pages_init(&kymo_sdk.pages, memory + KYMO_PAGES_OFFSET,
-                           KYMO_SHM_SIZE - KYMO_PAGES_OFFSET, KYMO_SHM_PAGE_SIZE);
+    return true;
 }
 
 /* Gives this process memory of its own, at the address of its parent's if it has one. */
@@ -245,7 +259,7 @@ uint64_t kymo_sdk_key(void)
 {
     for (bool tried = false;; tried = true) {
         /* These pair with set_gate(), start(), and the recorder's release after its settings. */
-        const struct kymo_gate_ *gate = __atomic_load_n(&kymo_gate_, __ATOMIC_ACQUIRE);
+        const struct kymo_gate_ *gate = __atomic_load_n(&kymo_gate_, __ATOMIC_SEQ_CST);
         if (__atomic_load_n(&gate->epoch, __ATOMIC_ACQUIRE)) {
             uint32_t recording = __atomic_load_n(&gate->recording, __ATOMIC_ACQUIRE);
             return recording ? kymo_key_(gate, recording) : 0;
@@ -254,6 +268,41 @@ uint64_t kymo_sdk_key(void)
             return 0;
         start_once();
     }
+}
+
+/*
+ * With an old size of 0, mremap() makes another view of a file. It needs no descriptor, which the
+ * host may have closed, and escapes MCL_FUTURE. The view would be locked only if the first one is.
+ */
+static void *map_whole(void)
+{
+    munlock(memory, (size_t)getpagesize());
+    void *whole = mremap(memory, 0, KYMO_SHM_SIZE, MREMAP_MAYMOVE);
+    /* Valgrind and qemu-user refuse that. */
+    if (whole == MAP_FAILED && has_memfd())
+        whole = mmap(NULL, KYMO_SHM_SIZE, READ_WRITE, MAP_SHARED, memfd, 0);
+    return whole;
+}
+
+bool kymo_sdk_map(void)
+{
+    /* Trying once for each drain keeps system calls out of the events that are dropped. */
+    static _Atomic uint64_t refused = UINT64_MAX;
+    if (kymo_sdk.whole)
+        return true;
+    uint64_t drains = kymo_sdk.control->drains;
+    if (refused == drains)
+        return false;
+
+    /* Threads that race each make a view, so that none waits. */
+    int saved_errno = errno;
+    uint8_t *whole = map_whole(), *none = NULL;
+    if (!keep_from_dumps(whole))
+        refused = drains;
+    else if (!atomic_compare_exchange_strong(&kymo_sdk.whole, &none, whole))
+        munmap(whole, KYMO_SHM_SIZE);
+    errno = saved_errno;
+    return kymo_sdk.whole;
 }
 
 void kymo_sdk_wake(void)
@@ -275,9 +324,10 @@ static void clear_up_after_recorder(uint32_t pages)
         return;
     atomic_store(&kymo_sdk.control->recording, 0);
     for (uint32_t page = 0; page < pages; page++) {
-        kymo_page_reclaim(&kymo_sdk.pages, page);
-        if (kymo_moved(kymo_page_begin_discard(&kymo_sdk.pages, page)))
-            kymo_page_end_discard(&kymo_sdk.pages, page);
+        struct kymo_pages all = kymo_sdk_pages();
+        kymo_page_reclaim(&all, page);
+        if (kymo_moved(kymo_page_begin_discard(&all, page)))
+            kymo_page_end_discard(&all, page);
     }
     /* As a recorder does, so that writers search from the first page again. */
     atomic_fetch_add(&kymo_sdk.control->drains, 1);
@@ -325,7 +375,9 @@ __attribute__((destructor(101))) static void unload(void)
 {
     if ((uintptr_t)&own_header + own_header.e_phoff == getauxval(AT_PHDR))
         return;
-    kymo_writers_unload();
     shut_down();
+    /* This also runs at exit(), while other threads go on. */
+    if (kymo_writers_unload() && kymo_sdk.whole)
+        munmap(kymo_sdk.whole, KYMO_SHM_SIZE);
 }
 #endif

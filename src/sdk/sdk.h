@@ -1,9 +1,9 @@
 /*
  * The inside of libkymo: process.c owns the shared memory, writer.c hands out room in it to
- * threads, and events.c fills that room.
+ * threads, which keep their place in seats.c, and events.c fills that room.
  *
- * Threads: any, and their signal handlers. Nothing here locks or allocates, and no offset read
- * from shared memory is used unchecked.
+ * Threads: any, and their signal handlers. Nothing here locks or calls malloc(), and no offset
+ * read from shared memory is used unchecked.
  */
 #pragma once
 
@@ -17,15 +17,29 @@
 #include "shm/protocol.h"
 
 struct kymo_sdk {
-    struct kymo_control *control; /* NULL if there is no shared memory */
-    uint64_t *sites;
-    struct kymo_pages pages;
+    struct kymo_control *control; /* NULL if there is no shared memory; mapped on its own */
+    _Atomic(uint8_t *) whole;     /* all of that memory; NULL until an event needs it */
 };
 
 extern struct kymo_sdk kymo_sdk;
 
 /* The key of the gate if events are wanted, else 0. Sets the process up if it is new. */
 uint64_t kymo_sdk_key(void);
+
+/* Maps `kymo_sdk.whole` unless that is done. False if the process has no room for it. */
+bool kymo_sdk_map(void);
+
+/* These two are of use only once kymo_sdk_map() has succeeded. */
+static inline uint64_t *kymo_sdk_sites(void)
+{
+    return (uint64_t *)(void *)(kymo_sdk.whole + KYMO_SITES_OFFSET);
+}
+
+static inline struct kymo_pages kymo_sdk_pages(void)
+{
+    return (struct kymo_pages){ kymo_sdk.whole + KYMO_PAGES_OFFSET, KYMO_SHM_PAGE_SIZE,
+                                KYMO_SHM_PAGES };
+}
 
 /* Asks the recorder to drain now. Makes system calls, but at most once for each drain. */
 void kymo_sdk_wake(void);
@@ -46,9 +60,23 @@ struct kymo_slot {
 bool kymo_slot_open(uint32_t head, struct kymo_slot *slot);
 void kymo_slot_commit(const struct kymo_slot *slot);
 
-/* Start and stop hearing of threads that exit. */
+/* Whether events are wanted and this thread has a seat, without which it must keep off `whole`. */
+bool kymo_writer_enter(void);
+
+/* Starts hearing of threads that exit. */
 void kymo_writers_load(void);
-void kymo_writers_unload(void);
+
+/* Stops that, once the gate is shut. True if no other thread can be writing. */
+bool kymo_writers_unload(void);
 
 /* Forgets the writers of the parent, in a child that has just been forked. */
 void kymo_writers_reset(void);
+
+enum {
+    KYMO_SEAT_SIZE = 192
+};
+
+/* Memory for one thread, zeroed or as its last user left it. NULL if there is none. */
+void *kymo_seat_take(uint32_t *number);
+void kymo_seat_leave(uint32_t number);
+int kymo_seats_taken(void);

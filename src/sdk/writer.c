@@ -34,9 +34,16 @@ struct writer {
 };
 
 /* The second writer of a thread serves signal handlers that interrupt the first. */
+struct seat {
+    struct writer writers[2];
+    struct kymo_cursor_ handler_cursor;
+    uint32_t number;
+};
+
+_Static_assert(sizeof(struct seat) <= KYMO_SEAT_SIZE, "it fits");
+
 KYMO_THREAD_ struct kymo_cursor_ kymo_cursor_;
-static KYMO_THREAD_ struct kymo_cursor_ handler_cursor;
-static KYMO_THREAD_ struct writer writers[2];
+static KYMO_THREAD_ _Atomic(struct seat *) own_seat;
 
 /* A thread that exits leaves its writer for the next, so that short threads share chunks. */
 enum parking_state {
@@ -64,11 +71,6 @@ static _Atomic int64_t boottime_offset_ns;
 static pthread_key_t exit_key;
 static atomic_bool has_exit_key;
 
-static struct writer *writer_of(const struct kymo_cursor_ *cursor)
-{
-    return &writers[cursor != &kymo_cursor_];
-}
-
 static uint64_t read_ticks(const struct writer *writer)
 {
     if (writer->uses_counter)
@@ -87,10 +89,10 @@ static bool find_chunk(enum kymo_layout layout, uint32_t page_limit, struct kymo
     uint64_t drains = atomic_load_explicit(&kymo_sdk.control->drains, memory_order_acquire);
     uint64_t last = atomic_load_explicit(search, memory_order_relaxed);
     uint32_t page = last >> 32 == drains ? (uint32_t)last : 0;
-    if (page >= page_limit)
+    if (page >= page_limit || !kymo_sdk_map())
         return false;
-    while (page < page_limit &&
-           !kymo_moved(kymo_chunk_begin_write(&kymo_sdk.pages, page, layout, chunk)))
+    struct kymo_pages pages = kymo_sdk_pages();
+    while (page < page_limit && !kymo_moved(kymo_chunk_begin_write(&pages, page, layout, chunk)))
         page++;
     atomic_store_explicit(search, drains << 32 | page, memory_order_relaxed);
     return page < page_limit;
@@ -132,9 +134,10 @@ static void release_chunk(struct writer *writer, bool is_last)
     kymo_chunk_header(&writer->chunk)->is_last = is_last;
     if (is_last)
         atomic_fetch_sub_explicit(&holders, 1, memory_order_relaxed);
+    struct kymo_pages pages = kymo_sdk_pages();
     /* Contention means that other threads are making progress, which cannot go on for long. */
     for (int attempt = 0; attempt < 64; attempt++)
-        if (kymo_chunk_end_write(&kymo_sdk.pages, &writer->chunk) != KYMO_MOVE_CONTENDED)
+        if (kymo_chunk_end_write(&pages, &writer->chunk) != KYMO_MOVE_CONTENDED)
             break;
     writer->chunk.bytes = NULL;
 }
@@ -270,8 +273,6 @@ __attribute__((noinline)) static void join_recording(struct kymo_cursor_ *cursor
     }
     writer->introduced = false;
     cursor->key = 0;
-    if (atomic_load(&has_exit_key))
-        pthread_setspecific(exit_key, writers);
     errno = saved_errno;
 }
 
@@ -297,17 +298,51 @@ static void put_thread(struct kymo_cursor_ *cursor, enum kymo_note kind, uint64_
            &note, sizeof(note));
 }
 
+static void take_seat(void)
+{
+    uint32_t number;
+    struct seat *seat = kymo_seat_take(&number), *none = NULL;
+    if (!seat)
+        return;
+    seat->number = number;
+    /* A signal handler may have taken one meanwhile. */
+    if (!atomic_compare_exchange_strong(&own_seat, &none, seat))
+        kymo_seat_leave(number);
+    int saved_errno = errno;
+    if (atomic_load(&has_exit_key))
+        pthread_setspecific(exit_key, own_seat);
+    errno = saved_errno;
+}
+
+/* The key is read after the seat is taken: an unload either counts the seat, or is seen here. */
+static uint64_t seated_key(void)
+{
+    if (!own_seat && kymo_sdk_key())
+        take_seat();
+    return kymo_sdk_key();
+}
+
+bool kymo_writer_enter(void)
+{
+    return seated_key() && own_seat;
+}
+
 __attribute__((noinline)) static bool open_slowly(uint32_t head, struct kymo_slot *slot)
 {
-    uint64_t key = kymo_sdk_key();
+    uint64_t key = seated_key();
     if (!key)
         return false;
+    struct seat *seat = own_seat;
+    if (!seat) {
+        atomic_fetch_add_explicit(&kymo_sdk.control->lost, 1, memory_order_relaxed);
+        return false;
+    }
     struct kymo_cursor_ *cursor = &kymo_cursor_;
-    if (!kymo_cursor_enter_(cursor) && !kymo_cursor_enter_(cursor = &handler_cursor)) {
+    if (!kymo_cursor_enter_(cursor) && !kymo_cursor_enter_(cursor = &seat->handler_cursor)) {
         count_loss();
         return false;
     }
-    struct writer *writer = writer_of(cursor);
+    struct writer *writer = &seat->writers[cursor != &kymo_cursor_];
     if (writer->key != key)
         join_recording(cursor, writer, key);
 
@@ -346,9 +381,9 @@ void kymo_slot_commit(const struct kymo_slot *slot)
     kymo_cursor_leave_(slot->cursor);
 }
 
-static void retire(struct kymo_cursor_ *cursor)
+/* Leaves the cursor busy. */
+static void retire(struct kymo_cursor_ *cursor, struct writer *writer)
 {
-    struct writer *writer = writer_of(cursor);
     /* A cursor is still busy if a handler left it by longjmp or pthread_exit. */
     bool is_sound =
         kymo_cursor_enter_(cursor) && writer->introduced && writer->key == kymo_sdk_key();
@@ -363,13 +398,18 @@ static void retire(struct kymo_cursor_ *cursor)
         abandon(writer);
     *writer = (struct writer){ 0 };
     cursor->key = 0;
-    kymo_cursor_leave_(cursor);
 }
 
-static void thread_exits(__attribute__((unused)) void *value)
+/* In this order, a signal handler finds either a whole seat or none. */
+static void thread_exits(void *value)
 {
-    retire(&kymo_cursor_);
-    retire(&handler_cursor);
+    struct seat *seat = value;
+    retire(&kymo_cursor_, &seat->writers[0]);
+    own_seat = NULL;
+    retire(&seat->handler_cursor, &seat->writers[1]);
+    kymo_cursor_leave_(&seat->handler_cursor);
+    kymo_seat_leave(seat->number);
+    kymo_cursor_leave_(&kymo_cursor_);
 }
 
 void kymo_writers_load(void)
@@ -377,10 +417,11 @@ void kymo_writers_load(void)
     atomic_store(&has_exit_key, pthread_key_create(&exit_key, thread_exits) == 0);
 }
 
-void kymo_writers_unload(void)
+bool kymo_writers_unload(void)
 {
     if (atomic_exchange(&has_exit_key, false))
         pthread_key_delete(exit_key);
+    return kymo_seats_taken() == (own_seat != NULL);
 }
 
 void kymo_writers_reset(void)

@@ -74,11 +74,12 @@ def test_live_threads():
     assert events >= 35840 and lost and events + lost == 44000
 
 
-@pytest.mark.parametrize("option, events", [
-    (f"--as={100 << 20}", 0), (f"--fsize={(100 << 20) - 1}", 0), (f"--fsize={100 << 20}", 2)])
-def test_a_program_with_no_room_for_libkymo_runs_on(option, events):
+@pytest.mark.parametrize("option, events, lost", [
+    (f"--as={100 << 20}", 0, 2), (f"--fsize={(100 << 20) - 1}", 0, 0),
+    (f"--fsize={100 << 20}", 2, 0)])
+def test_a_program_with_no_room_for_libkymo_runs_on(option, events, lost):
     result = kymo("record", *SPANS, "--", "prlimit", option, program("limits-reach"), "depth", 1)
-    assert result.summary["spans"] == (events, 0)
+    assert result.summary["spans"] == (events, lost)
 
 
 def deep_async_spans(depth):

@@ -1,9 +1,10 @@
 """libkymo in the programs that host it: their languages, modules and limits."""
+import shutil
 from pathlib import Path
 
 import pytest
 
-from harness import BUILD, ROOT, need_program, run
+from harness import BUILD, ROOT, need_program, program, run
 from test_spans import OURS, argument, counts, spans
 
 # These link the library by hand, without a sanitizer's runtime.
@@ -145,3 +146,93 @@ def test_names_are_constants(compiler, level):
     for use in ["KYMO_SCOPE(buffer)", "KYMO_COUNTER(buffer + 1, 1)", 'KYMO_BEGIN_IN(buffer, "x")']:
         source = f'static char buffer[8] = "first"; int main(void) {{ {use}; }}'
         assert "use KYMO_NAME()" in build(compiler, "host", source, level, status=1).stderr
+
+
+STATUS = """
+    #include <stdio.h>
+    #include <stdlib.h>
+    #include <string.h>
+    static long kib(const char *key) {
+        char text[4096] = "";
+        FILE *file = fopen("/proc/self/status", "r");
+        if (!fread(text, 1, sizeof(text) - 1, file) || fclose(file))
+            abort();
+        return atol(strstr(text, key) + strlen(key));
+    }
+    """
+
+
+@pytest.mark.parametrize("flags", ["MCL_CURRENT", "MCL_CURRENT | MCL_FUTURE"])
+def test_a_host_that_locks_its_memory_and_closes_its_descriptors(flags):
+    build(C[0], "host", STATUS + """
+        #include <sys/mman.h>
+        #include <unistd.h>
+        int main(void) {
+            if (mlockall(FLAGS))
+                return 1;
+            closefrom(3);
+            KYMO_INSTANT("locked");
+            printf("%ld", kib("VmLck:"));
+        }""", f"-DFLAGS={flags}", "-D_GNU_SOURCE")
+    command = ["prlimit", f"--memlock={8 << 20}", "./host"]
+    assert 0 < int(run(*command).stdout) < 8 << 10
+    trace = spans(*command)
+    assert 0 < int(trace.result.stdout) < 8 << 10
+    assert counts(trace) == {"locked": 1}
+
+
+def test_threads_race_for_the_first_event():
+    build(C[0], "host", """
+        #include <pthread.h>
+        enum { THREADS = 200 };
+        static pthread_barrier_t barrier;
+        static void *work(void *nothing) {
+            pthread_barrier_wait(&barrier);
+            KYMO_SCOPE("work");
+            pthread_barrier_wait(&barrier);
+            return nothing;
+        }
+        int main(void) {
+            pthread_t threads[THREADS];
+            pthread_barrier_init(&barrier, NULL, THREADS);
+            for (int i = 0; i < 2 * THREADS; i++)
+                if (i < THREADS ? pthread_create(&threads[i], NULL, work, NULL)
+                                : pthread_join(threads[i - THREADS], NULL))
+                    return 1;
+        }""", "-D_GNU_SOURCE")
+    assert spans("./host").rows(
+        f"select count(*) as n, count(distinct tid) as t from ({OURS}) where dur > 0"
+    ) == [(200, 200)]
+
+
+def build_loader():
+    """Runs the plugins that it is given, and prints how much its address space grew."""
+    build(C[0], "loader", STATUS + """
+        #include <dlfcn.h>
+        int main(int count, char **words) {
+            long before = kib("VmSize:");
+            for (int i = 2; i < count; i++) {
+                void *plugin = dlopen(words[i], RTLD_NOW);
+                if (!plugin)
+                    return fputs(dlerror(), stderr), 1;
+                (__extension__(void (*)(void))dlsym(plugin, "plugin_run"))();
+                if (strcmp(words[1], "unload") == 0)
+                    dlclose(plugin);
+            }
+            printf("%ld", kib("VmSize:") - before);
+        }""", "-ldl")
+
+
+def test_an_unloaded_plugin_gives_back_its_address_space():
+    build_loader()
+    command = ["./loader", "unload", *[program("spans-plugin.so")] * 50]
+    assert int(run(*command).stdout) < 50 * 8 + 256
+    trace = spans(*command)
+    assert int(trace.result.stdout) < 50 * 20 + 256
+    assert counts(trace) == {"plugin": 50, "unloading": 50}
+
+
+def test_thirty_plugins_with_a_copy_each():
+    build_loader()
+    plugins = [shutil.copy(program("spans-plugin.so"), f"./{i}.so") for i in range(30)]
+    assert counts(spans("./loader", "keep", *plugins))["plugin"] == 30

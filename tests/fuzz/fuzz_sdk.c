@@ -23,18 +23,15 @@ static struct kymo_site_ sites[2];
 
 FUZZ_REPLACE(kymo_socket_connect);
 FUZZ_REPLACE(kymo_socket_ring);
-FUZZ_REPLACE(mmap);
+FUZZ_REPLACE(mremap);
 
-/* Leaves 64 GiB that fault after the memory that libkymo reserves, and as much before it. */
-void *fake_mmap(void *address, size_t size, int access, int flags, int fd, off_t offset)
+/* Leaves 64 GiB that fault after the memory that libkymo maps, and as much before it. */
+void *fake_mremap(void *old, size_t old_size, size_t size, int flags, ...)
 {
     const size_t margin = (size_t)64 << 30;
-    if (size == KYMO_SHM_SIZE + (size_t)getpagesize()) {
-        address = real_mmap(NULL, size + 2 * margin, PROT_NONE, flags, -1, 0);
-        CHECK(address != MAP_FAILED);
-        return real_mmap((uint8_t *)address + margin, size, access, flags | MAP_FIXED, fd, offset);
-    }
-    return real_mmap(address, size, access, flags, fd, offset);
+    uint8_t *room = mmap(NULL, size + 2 * margin, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(room != MAP_FAILED);
+    return real_mremap(old, old_size, size, flags | MREMAP_FIXED, room + margin);
 }
 
 /* No recorder is in reach, least of all one that the input names. */
@@ -93,10 +90,10 @@ static void *run_steps(void *steps)
         struct kymo_wire_message fields = kymo_wire_parse(step.bytes);
         const struct kymo_wire_field *at = fields.at;
         if (step.number == POKE)
-            fuzz_poke(control, KYMO_SHM_SIZE, at[1].value, at[2].bytes);
+            fuzz_poke(kymo_sdk.whole, KYMO_SHM_SIZE, at[1].value, at[2].bytes);
         for (uint64_t i = at[1].value;
              step.number == FILL && i < KYMO_SHM_PAGES && i - at[1].value < at[2].value; i++)
-            memcpy(kymo_sdk.pages.start + i * KYMO_SHM_PAGE_SIZE, &at[3].value, sizeof(uint32_t));
+            memcpy(kymo_sdk_pages().start + i * KYMO_SHM_PAGE_SIZE, &at[3].value, sizeof(uint32_t));
         if (step.number == RECORDING)
             control->recording = (uint32_t)at[1].value;
         /* The CPU's counter would make the run differ each time. */
@@ -117,7 +114,7 @@ static void run_thread(struct kymo_cursor steps)
 
 void fuzz_one(struct kymo_cursor input)
 {
-    CHECK(madvise(kymo_sdk.control, KYMO_SHM_SIZE, MADV_REMOVE) == 0);
+    CHECK(kymo_sdk_map() && madvise(kymo_sdk.whole, KYMO_SHM_SIZE, MADV_REMOVE) == 0);
     kymo_sdk.control->recording = kymo_sdk.control->settings.recorder = 2;
     kymo_writers_reset();
     memset(sites, 0, sizeof(sites));
