@@ -234,9 +234,24 @@ static void request(enum kymo_note note, const char *reason)
     kymo_sdk_wake();
 }
 
+/* False if there is no place for it, or if a recorder came meanwhile and did not take it. */
+static bool leave_early_trigger(const char *reason)
+{
+    struct kymo_control *control = kymo_sdk.control;
+    uint32_t none = KYMO_EARLY_NONE;
+    if (!control ||
+        !atomic_compare_exchange_strong(&control->early_trigger, &none, KYMO_EARLY_CLAIMED))
+        return false;
+    if (reason)
+        memcpy(control->early_reason, reason, strnlen(reason, sizeof(control->early_reason)));
+    control->early_trigger = KYMO_EARLY_WAITING;
+    return !kymo_early_trigger_take(control);
+}
+
 void kymo_trigger(const char *reason)
 {
-    request(KYMO_NOTE_TRIGGER, reason);
+    if (kymo_sdk_key() || !leave_early_trigger(reason))
+        request(KYMO_NOTE_TRIGGER, reason);
 }
 
 void kymo_pause(void)

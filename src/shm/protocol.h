@@ -33,6 +33,7 @@ enum {
     KYMO_SHM_PAGES = 3072,
     KYMO_SHM_SIZE = KYMO_PAGES_OFFSET + KYMO_SHM_PAGES * KYMO_SHM_PAGE_SIZE,
     KYMO_CATEGORIES_SIZE = 1024,
+    KYMO_EARLY_REASON_SIZE = 396,
     KYMO_INVITATION_SIZE = 64 + KYMO_CATEGORIES_SIZE, /* for the value of that variable */
 };
 
@@ -68,6 +69,13 @@ struct kymo_settings {
  */
 bool kymo_categories_select(const char list[KYMO_CATEGORIES_SIZE], const char *category);
 
+/* The first kymo_trigger() that finds no recording waits for a recorder that has had a hello. */
+enum kymo_early_trigger {
+    KYMO_EARLY_NONE,
+    KYMO_EARLY_CLAIMED, /* being written, or taken */
+    KYMO_EARLY_WAITING,
+};
+
 struct kymo_control {
     _Atomic uint32_t recording; /* 0 while none; stored with release, after `settings` */
     uint32_t version;           /* at this offset in every version */
@@ -81,7 +89,21 @@ struct kymo_control {
     _Atomic uint32_t drains;        /* rises when the recorder has freed chunks */
     _Atomic uint32_t urgent;        /* set with a ring of the bell, cleared by the recorder */
     _Atomic uint64_t lost;          /* events dropped, ever */
+
+    _Atomic uint32_t early_trigger; /* a kymo_early_trigger */
+    char early_reason[KYMO_EARLY_REASON_SIZE];
 };
+
+/*
+ * Each side calls this after its own store, to `early_trigger` or to `recording`. Those are
+ * sequentially consistent, so a trigger that races with an attach is taken exactly once.
+ */
+static inline bool kymo_early_trigger_take(struct kymo_control *control)
+{
+    uint32_t waiting = KYMO_EARLY_WAITING;
+    return control->recording &&
+           atomic_compare_exchange_strong(&control->early_trigger, &waiting, KYMO_EARLY_CLAIMED);
+}
 
 /* Starts at the chunk's first multiple of 8. The records follow. */
 struct kymo_chunk_header {
@@ -93,7 +115,7 @@ struct kymo_chunk_header {
     _Atomic uint64_t committed; /* words of records */
 };
 
-_Static_assert(sizeof(struct kymo_control) == 1080, "the layout is shared");
+_Static_assert(sizeof(struct kymo_control) == 1480, "the layout is shared");
 _Static_assert(sizeof(struct kymo_chunk_header) == 32, "the layout is shared");
 
 static inline struct kymo_chunk_header *kymo_chunk_header(const struct kymo_chunk *chunk)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, ROOT, need_program, program, run
+from harness import BUILD, ROOT, Trace, need_program, program, run
 from test_spans import OURS, argument, counts, spans
 
 # These link the library by hand, without a sanitizer's runtime.
@@ -236,3 +236,22 @@ def test_thirty_plugins_with_a_copy_each():
     build_loader()
     plugins = [shutil.copy(program("spans-plugin.so"), f"./{i}.so") for i in range(30)]
     assert counts(spans("./loader", "keep", *plugins))["plugin"] == 30
+
+
+def test_a_trigger_before_a_machine_wide_recorder_answers(guest):
+    build(C[0], guest.folder / "brief", """
+        int main(int count, char **words) { kymo_trigger(words[count - 1]); }""")
+    guest.run("""
+        kymo watch --dir dumps --sources spans --on app --after 0 --cooldown 0 2>log &
+        recorder=$!
+        await() { until grep -q "$1" log; do kill -0 $recorder; sleep 0.1; done; }
+        await 'keeping the last'
+        kill -STOP $recorder
+        ./brief too-soon
+        kill -CONT $recorder
+        await 'kymo: saved'
+        kill $recorder
+        wait $recorder""")
+    dump, = guest.folder.glob("dumps/*.pftrace")
+    assert Trace(dump).assert_healthy().value(
+        "select count(*) as n from args where string_value like '% (pid %): too-soon'") == 1

@@ -2,9 +2,11 @@
 
 #include <event2/event.h>
 #include <fcntl.h>
+#include <stdio.h>
 
 #include "base/proc.h"
 #include "recorder/foreign.h"
+#include "recorder/mark.h"
 #include "sources/spans/sockets.h"
 
 enum {
@@ -87,11 +89,32 @@ static void note_late(struct kymo_finder *finder, const struct kymo_process *pro
                        *name ? name : "a program", process->pid, KYMO_DOOR_FD);
 }
 
+/* The program may be gone by now. Its hello shows that it ran while this recorder did. */
+static void take_early_trigger(struct kymo_finder *finder, const struct kymo_producer *producer)
+{
+    const struct kymo_rule *rule =
+        kymo_rules_find(kymo_recorder_rules(finder->recorder), KYMO_RULE_APP);
+    if (!rule || !kymo_early_trigger_take(producer->control))
+        return;
+    const char *name = kymo_process_name(producer->process);
+    char reason[KYMO_EARLY_REASON_SIZE + 1] = "", detail[KYMO_DETAIL_MAX];
+    memcpy(reason, producer->control->early_reason, KYMO_EARLY_REASON_SIZE);
+    snprintf(detail, sizeof(detail), "%s (pid %d): %s", *name ? name : "a program", producer->pid,
+             reason);
+    kymo_recorder_fire(finder->recorder, &(struct kymo_trigger){ .rule = rule,
+                                                                 .time_ns = kymo_clock_now(),
+                                                                 .user = producer->user,
+                                                                 .pid = producer->pid,
+                                                                 .detail = detail });
+}
+
 static void adopt(struct kymo_finder *finder, struct kymo_producer *producer, bool said_hello)
 {
     /* What the first scan finds has missed nothing since the recording began. */
     if (!said_hello && !producer->is_ours_from_birth && finder->scans > 1)
         note_late(finder, producer->process);
+    if (said_hello)
+        take_early_trigger(finder, producer);
     finder->client.adopt(finder->client.context, producer);
 }
 

@@ -106,7 +106,7 @@ enum kymo_attach kymo_producer_attach(struct kymo_producer *producer,
     atomic_store_explicit(&control->urgent, 0, memory_order_relaxed);
     control->settings = terms->settings;
     /* Pairs with the acquire in kymo_sdk_key(), which then sees the settings. */
-    atomic_store_explicit(&control->recording, producer->recording, memory_order_release);
+    atomic_store(&control->recording, producer->recording);
     return KYMO_ATTACH_DONE;
 }
 
