@@ -46,6 +46,7 @@ struct walk {
     KYMO_ARRAY(struct track_past) pasts; /* by track */
     KYMO_ARRAY(struct thread_state) threads;
     KYMO_ARRAY(struct kymo_trace_thread *) running; /* by CPU */
+    KYMO_ARRAY(uint64_t) deaths;                    /* by process: when its life ended, or 0 */
     struct kymo_map parsed_stacks;                  /* by the id of their text */
 };
 
@@ -105,6 +106,27 @@ static struct kymo_error *visit_reclaim(struct walk *walk, const struct kymo_sli
     return walk->visitor.slice(walk->context, slice);
 }
 
+static void note_death(struct walk *walk, const struct kymo_trace_process *process,
+                       uint64_t time_ns)
+{
+    uint64_t *death_ns = process ? KYMO_ARRAY_SLOT(&walk->deaths, process->index) : NULL;
+    if (death_ns)
+        *death_ns = time_ns;
+    walk->trace->out_of_memory |= process && !death_ns;
+}
+
+/* What a track leaves open lasts no longer than its thread or its process. */
+static uint64_t end_of_track(const struct walk *walk, const struct kymo_trace_track *track)
+{
+    const struct kymo_trace_thread *thread = track->home->thread;
+    const struct kymo_trace_process *process = kymo_track_process(track);
+    if (thread && thread->ended)
+        return thread->last_ns;
+    bool has_died =
+        process && process->index < walk->deaths.count && walk->deaths.items[process->index];
+    return has_died ? walk->deaths.items[process->index] : walk->trace->end_ns;
+}
+
 static inline struct kymo_error *close_slice(struct walk *walk, struct kymo_trace_track *track,
                                              uint64_t end_ns, bool finished)
 {
@@ -121,6 +143,8 @@ static inline struct kymo_error *close_slice(struct walk *walk, struct kymo_trac
         *place = 0;
     }
 
+    if (KYMO_UNLIKELY(open->category == walk->life) && finished)
+        note_death(walk, kymo_track_process(track), end_ns);
     size_t arguments_size = state->arguments.size - open->arguments_start;
     state->arguments.size = open->arguments_start;
     if (end_ns < walk->selection->from_ns || open->begin_ns > walk->selection->to_ns)
@@ -403,9 +427,12 @@ static struct kymo_error *finish(struct walk *walk)
             KYMO_ERROR_INVALID, "--from and --to leave nothing of %s, which is %s long",
             walk->query->path, kymo_duration_format(trace->end_ns - trace->start_ns).text);
     struct kymo_error *err = NULL;
-    for (size_t i = 0; i < walk->stack_places.count; i++)
-        while (!err && walk->stack_places.items[i])
-            err = close_slice(walk, kymo_trace_track_at(trace, i), trace->end_ns, false);
+    for (size_t i = 0; i < walk->stack_places.count; i++) {
+        while (!err && walk->stack_places.items[i]) {
+            struct kymo_trace_track *track = kymo_trace_track_at(trace, i);
+            err = close_slice(walk, track, end_of_track(walk, track), false);
+        }
+    }
     for (size_t i = 0; !err && walk->visitor.stretch && i < walk->threads.count; i++) {
         struct kymo_stretch ended = { .thread = trace->threads.items[i], .end_ns = trace->end_ns };
         err = change_state(walk, &ended, KYMO_STATE_UNKNOWN);
@@ -426,6 +453,7 @@ static void walk_deinit(struct walk *walk)
     free(walk->pasts.items);
     free(walk->threads.items);
     free(walk->running.items);
+    free(walk->deaths.items);
     kymo_map_deinit(&walk->parsed_stacks);
 }
 

@@ -34,8 +34,8 @@ struct kymo_slice {
     enum kymo_slice_kind kind;
     struct kymo_trace_track *track;
     kymo_string_id name, category;
-    uint64_t begin_ns,
-        end_ns;       /* not clipped to the window; an unfinished one ends with the trace */
+    /* Not clipped to the window. An unfinished one ends with its thread, process or trace. */
+    uint64_t begin_ns, end_ns;
     uint64_t self_ns; /* outside the slices in it */
     size_t depth;
     /* If it began before the window: how many did first, on its track at that time. */
