@@ -81,8 +81,7 @@ bool kymo_collect_finish_spans(struct kymo_collector *collector);
 void kymo_collect_free_spans(struct kymo_collector *collector);
 
 /* collect_spells.c */
-void kymo_collect_spell(struct kymo_thread_tally *tally, struct kymo_activity *activity,
-                        const struct kymo_stretch *stretch);
+void kymo_collect_spell(struct kymo_collector *collector, const struct kymo_stretch *stretch);
 void kymo_collect_finish_spells(struct kymo_collector *collector);
 
 /* collect_counters.c */
@@ -90,3 +89,11 @@ bool kymo_collect_counter(struct kymo_collector *collector, const struct kymo_tr
 
 /* collect_recording.c */
 bool kymo_collect_note(struct kymo_collector *collector, const struct kymo_trace_event *event);
+
+/* collect_triggers.c. The last two take each span, and each time that a kind of trigger is about.
+ */
+bool kymo_collect_trigger(struct kymo_summary *summary, const struct kymo_trace_event *event);
+bool kymo_collect_crash(struct kymo_summary *summary, const struct kymo_slice *life);
+void kymo_collect_hit_span(struct kymo_summary *summary, const struct kymo_slice *span);
+void kymo_collect_hit(struct kymo_summary *summary, const char *name,
+                      const struct kymo_trace_thread *thread, uint64_t begin_ns, uint64_t end_ns);

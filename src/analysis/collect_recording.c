@@ -67,21 +67,6 @@ static bool collect_source(struct kymo_collector *collector, struct kymo_cursor 
     return true;
 }
 
-static bool collect_trigger(struct kymo_summary *summary, const struct kymo_trace_event *event)
-{
-    struct kymo_trace *trace = &summary->trace;
-    struct kymo_cursor arguments = event->arguments;
-    struct kymo_trigger_row row = { .time_ns = event->time_ns,
-                                    .suppressed = (uint64_t)NUMBER("suppressed"),
-                                    .pid = (pid_t)NUMBER("pid"),
-                                    .tid = (pid_t)NUMBER("tid") };
-    row.name = TEXT("name");
-    row.subject = TEXT("subject");
-    row.detail = TEXT("detail");
-    row.wall_time = TEXT("wall_time");
-    return KYMO_ARRAY_PUSH(&summary->triggers, row);
-}
-
 bool kymo_collect_note(struct kymo_collector *collector, const struct kymo_trace_event *event)
 {
     struct kymo_summary *summary = collector->summary;
@@ -92,7 +77,7 @@ bool kymo_collect_note(struct kymo_collector *collector, const struct kymo_trace
     if (strcmp(name, "source") == 0 || strcmp(name, "loss") == 0)
         return collect_source(collector, event->arguments, strcmp(name, "source") == 0);
     if (strcmp(name, "trigger") == 0 || strcmp(name, "perfetto trigger") == 0)
-        return collect_trigger(summary, event);
+        return kymo_collect_trigger(summary, event);
     if (strcmp(name, "shortage") == 0)
         summary->recording.shortage = kymo_arguments_text(&summary->trace, event->arguments, "of");
     uint64_t age_s = (uint64_t)kymo_arguments_number(&summary->trace, event->arguments, "age_s");

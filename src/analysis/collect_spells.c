@@ -9,19 +9,25 @@
 /* A process with less than this fraction of the busiest one's CPU time only hands out work. */
 #define MINOR_SHARE 10
 
-static void end_spell(struct kymo_thread_tally *tally, struct kymo_activity *activity)
+static void end_spell(struct kymo_collector *collector, const struct kymo_trace_thread *thread)
 {
-    if (tally->spell_to_ns)
-        kymo_durations_add(&activity->spells, tally->spell_from_ns, tally->spell_to_ns);
+    struct kymo_summary *summary = collector->summary;
+    struct kymo_thread_tally *tally = &collector->threads.items[thread->index];
+    if (!tally->spell_to_ns)
+        return;
+    kymo_durations_add(&summary->threads.items[thread->index].spells, tally->spell_from_ns,
+                       tally->spell_to_ns);
+    if (summary->triggers.count)
+        kymo_collect_hit(summary, "busy", thread, tally->spell_from_ns, tally->spell_to_ns);
     tally->spell_to_ns = 0;
 }
 
-void kymo_collect_spell(struct kymo_thread_tally *tally, struct kymo_activity *activity,
-                        const struct kymo_stretch *stretch)
+void kymo_collect_spell(struct kymo_collector *collector, const struct kymo_stretch *stretch)
 {
+    struct kymo_thread_tally *tally = &collector->threads.items[stretch->thread->index];
     /* A break between two stretches is time of which nothing is known. */
     if (stretch->state == KYMO_STATE_SLEEPING || stretch->begin_ns != tally->spell_to_ns) {
-        end_spell(tally, activity);
+        end_spell(collector, stretch->thread);
         tally->spell_from_ns = stretch->begin_ns;
     }
     if (stretch->state != KYMO_STATE_SLEEPING)
@@ -49,7 +55,7 @@ void kymo_collect_finish_spells(struct kymo_collector *collector)
     KYMO_ARRAY_FOREACH(thread, &summary->trace.threads) {
         struct kymo_activity *activity = &summary->threads.items[(*thread)->index];
         const struct kymo_process_row *row = &summary->processes.items[(*thread)->process->index];
-        end_spell(&collector->threads.items[(*thread)->index], activity);
+        end_spell(collector, *thread);
         if (is_asked_about(summary, row) && row->activity.cpu_ns >= most_cpu_ns / MINOR_SHARE &&
             stands_out(&activity->spells) && activity->spells.max_ns > longest_ns) {
             longest_ns = activity->spells.max_ns;

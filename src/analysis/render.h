@@ -36,10 +36,3 @@ void kymo_json_set_stack(struct json_object *object, const char *key,
                          const struct kymo_trace *trace, kymo_stack_id stack);
 void kymo_json_set_thread(struct json_object *object, const char *key,
                           const struct kymo_trace *trace, const struct kymo_trace_thread *thread);
-
-/* `item` points at each of the first `limit` items. */
-/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `item` */
-#define KYMO_ARRAY_FOREACH_FIRST(item, array, limit)         \
-    for (__typeof__(&*(array)->items) item = (array)->items; \
-         (item) && (item) < (array)->items + KYMO_MIN((array)->count, limit); (item)++)
-/* NOLINTEND(bugprone-macro-parentheses) */

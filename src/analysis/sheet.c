@@ -103,7 +103,7 @@ static void print_title(struct kymo_sheet *sheet, const struct kymo_summary *sum
 static void print_trigger(struct kymo_sheet *sheet, const struct kymo_trace *trace,
                           const struct kymo_trigger_row *trigger)
 {
-    kymo_buffer_printf(&sheet->line, "Trigger at %s: %s",
+    kymo_buffer_printf(&sheet->line, "%s %s: %s", trigger->is_inferred ? "At" : "Trigger at",
                        kymo_moment_format(trace, trigger->time_ns).text,
                        kymo_trace_text(trace, trigger->name));
     if (trigger->detail)

@@ -22,7 +22,10 @@ static struct kymo_error *on_stretch(void *context, const struct kymo_stretch *s
         return kymo_error_no_memory();
     uint64_t ns = stretch->end_ns - stretch->begin_ns;
     summary->cpu_basis = KYMO_CPU_FROM_SCHEDULING;
-    kymo_collect_spell(tally, activity, stretch);
+    kymo_collect_spell(collector, stretch);
+    if (summary->triggers.count && stretch->state != KYMO_STATE_RUNNING)
+        kymo_collect_hit(summary, stretch->state == KYMO_STATE_RUNNABLE ? "runnable" : "blocked",
+                         stretch->thread, stretch->begin_ns, stretch->end_ns);
     if (stretch->state == KYMO_STATE_RUNNING) {
         activity->cpu_ns += ns;
     } else if (stretch->state == KYMO_STATE_RUNNABLE) {
@@ -72,7 +75,7 @@ static bool collect_life(struct kymo_summary *summary, const struct kymo_slice *
                                               slice->finished };
         row->is_target = true;
     }
-    return row || !process;
+    return !process || (row && kymo_collect_crash(summary, slice));
 }
 
 static inline bool mark_target(struct kymo_collector *collector,
@@ -91,6 +94,8 @@ static struct kymo_error *on_slice(void *context, const struct kymo_slice *slice
     struct kymo_collector *collector = context;
     struct kymo_summary *summary = collector->summary;
     const struct kymo_trace_thread *thread = slice->track->home->thread;
+    if (slice->kind == KYMO_SLICE_SPAN && summary->triggers.count)
+        kymo_collect_hit_span(summary, slice);
     if (slice->kind == KYMO_SLICE_SPAN)
         return kymo_error_unless(kymo_collect_span(collector, slice) &&
                                  (!thread || mark_target(collector, thread, 0)));

@@ -51,17 +51,24 @@ struct kymo_recording {
     bool is_complete;        /* its closing events are there */
 };
 
-struct kymo_trigger_row {
-    uint64_t time_ns, suppressed;
-    kymo_string_id name, subject, detail, wall_time;
-    pid_t pid, tid;
-};
-
 /* One occurrence of a span, or the life of a process. */
 struct kymo_occurrence {
     const struct kymo_trace_track *track;
     uint64_t begin_ns, end_ns;
     bool finished;
+};
+
+#define KYMO_OPEN_SPANS 8
+
+struct kymo_trigger_row {
+    uint64_t time_ns, suppressed;
+    kymo_string_id name, subject, detail, wall_time;
+    pid_t pid, tid;
+    bool is_inferred; /* a crash that only the process's life tells of */
+    /* These are known only of the first few. */
+    struct kymo_occurrence hit; /* the span, wait or spell that fired it; else its end is 0 */
+    kymo_string_id open_spans[KYMO_OPEN_SPANS]; /* on its thread, innermost first; then 0 */
+    uint64_t innermost_ns;                      /* when the first of those began */
 };
 
 struct kymo_activity {

@@ -38,5 +38,12 @@
     for (__typeof__(*(array)->items) *(item) = (array)->items; \
          (item) && (item) < (array)->items + (array)->count; (item)++)
 
+/* `item` points at each of the first `limit` items. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares `item` */
+#define KYMO_ARRAY_FOREACH_FIRST(item, array, limit)         \
+    for (__typeof__(&*(array)->items) item = (array)->items; \
+         (item) && (item) < (array)->items + KYMO_MIN((array)->count, limit); (item)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
 bool kymo_array_grow(void *items_pointer, size_t *capacity, size_t needed, size_t item_size);
 void kymo_array_trim(void *items_pointer, size_t *capacity, size_t count, size_t item_size);

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
@@ -220,4 +221,12 @@ bool kymo_proc_list(pid_t pid, struct kymo_pids *out)
         }
     }
     return size == 0;
+}
+
+bool kymo_signal_dumps_core(int signal)
+{
+    static const uint32_t signals = 1U << SIGQUIT | 1U << SIGILL | 1U << SIGTRAP | 1U << SIGABRT |
+                                    1U << SIGBUS | 1U << SIGFPE | 1U << SIGSEGV | 1U << SIGXCPU |
+                                    1U << SIGXFSZ | 1U << SIGSYS;
+    return signal > 0 && signal < 32 && signals >> signal & 1;
 }

@@ -73,3 +73,6 @@ struct kymo_pids {
 
 /* Replaces the contents of `out` with the threads of `pid`, or with all processes if it is 0. */
 bool kymo_proc_list(pid_t pid, struct kymo_pids *out);
+
+/* Whether dying of this signal is a crash. */
+bool kymo_signal_dumps_core(int signal);

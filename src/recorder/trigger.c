@@ -1,6 +1,5 @@
 #include "recorder/trigger.h"
 
-#include <signal.h>
 #include <string.h>
 
 #include "base/text.h"
@@ -29,14 +28,6 @@ static const struct {
 const char *kymo_rule_kind_needs(enum kymo_rule_kind kind)
 {
     return kinds[kind].needs;
-}
-
-bool kymo_signal_dumps_core(int signal)
-{
-    static const uint32_t signals = 1U << SIGQUIT | 1U << SIGILL | 1U << SIGTRAP | 1U << SIGABRT |
-                                    1U << SIGBUS | 1U << SIGFPE | 1U << SIGSEGV | 1U << SIGXCPU |
-                                    1U << SIGXFSZ | 1U << SIGSYS;
-    return signal > 0 && signal < 32 && signals >> signal & 1;
 }
 
 const char *kymo_rule_kind_name(enum kymo_rule_kind kind)

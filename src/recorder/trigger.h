@@ -59,6 +59,3 @@ const char *kymo_rule_kind_name(enum kymo_rule_kind kind);
 
 /* What must be there for a kind to be watched, such as "the spans source". */
 const char *kymo_rule_kind_needs(enum kymo_rule_kind kind);
-
-/* Whether dying of this signal is a crash. */
-bool kymo_signal_dumps_core(int signal);

@@ -1,8 +1,9 @@
 """`kymo report --why` picks the right thing to explain, however its thread or process ends."""
 
 import pytest
-from harness import kymo, need_root, program, record
+from harness import kymo, need_root
 from report_support import DEAD, END, MS, PREEMPTED, START, MadeTrace, explain, report
+from test_record import puppet
 
 
 def app(*threads):
@@ -35,3 +36,48 @@ def test_an_open_span_ends_with_its_thread_or_process(sign):
     made.note(1500 * MS, "source")
     account, _ = explain(made.save(), "parse")
     assert (account["duration_ns"], account["finished"]) == (50 * MS, False)
+
+
+@pytest.mark.parametrize("name", ["slow", "blocked", "runnable", "busy"])
+def test_the_time_that_fired_is_explained_beside_longer_ones(name):
+    made = app()
+    made.switch(0, 0, 10)
+    for begin, end in [(10, 510), (600, 1100), (1200, 1700), (2000, 2200)]:
+        if name == "slow":
+            made.span(10, "request", begin * MS, end * MS)
+        elif name == "busy":
+            made.switch(begin * MS - 1, 0, 0)
+            made.switch(begin * MS, 0, 10)
+            made.switch(end * MS, 0, 0)
+            made.switch(end * MS + 1, 0, 10)
+        else:
+            made.switch(begin * MS, 0, 0, *[PREEMPTED] * (name == "runnable"))
+            made.switch(end * MS, 0, 10)
+    made.note(2100 * MS, "trigger", name=name, subject="request", pid=10, tid=10)
+    account, _ = explain(made.save())
+    assert (account["begin_ns"], account["duration_ns"]) == (START + 2000 * MS, 200 * MS)
+
+
+def test_a_recording_tells_of_a_crash_and_explains_its_thread():
+    made = app("worker")
+    made.span(10, "serve", 0, None)
+    made.span(11, "request", 100 * MS, None)
+    made.span(11, "decode", 110 * MS, 120 * MS)
+    made.span(11, "parse", 300 * MS, None)
+    live(made, 350 * MS, signal=11, signal_tid=11)
+    assert "At 0.350s: crash: app (pid 10) died of SIGSEGV" in kymo("report", made.save()).stdout
+    answer = report(made.save(), "--why")
+    account, = answer["explained"]
+    assert (account["name"], account["duration_ns"]) == ("worker", 50 * MS)
+    assert answer["open_spans"] == ["parse", "request"]
+    assert "Open spans: parse < request" in why(made)
+
+
+def test_a_real_crash():
+    need_root()
+    result = kymo("record", "-o", "trace", "--", puppet(), "begin=outer",
+                  "begin=inner", "crash", status=139)
+    assert "died of signal 11" in result.stderr
+    answer = report("trace", "--why")
+    assert [trigger["name"] for trigger in answer["triggers"]] == ["crash"]
+    assert answer["open_spans"] == ["inner", "outer"]

@@ -18,7 +18,7 @@ static struct kymo_subject subject_of(const struct kymo_occurrence *occurrence)
     };
 }
 
-/* `first`, if given, is one of the row's slowest. */
+/* `first`, if given, comes before the row's slowest. */
 static void choose_span(struct kymo_why *why, const struct kymo_span_row *row,
                         const struct kymo_occurrence *first)
 {
@@ -28,7 +28,8 @@ static void choose_span(struct kymo_why *why, const struct kymo_span_row *row,
         why->subjects[why->subject_count++] = subject_of(first);
     for (const struct kymo_occurrence *slow = row->slowest; slow < row->slowest + KYMO_SLOWEST;
          slow++)
-        if (slow->track && slow != first)
+        if (slow->track && why->subject_count < KYMO_SLOWEST &&
+            !(first && slow->track == first->track && slow->begin_ns == first->begin_ns))
             why->subjects[why->subject_count++] = subject_of(slow);
     why->has_typical =
         row->typical.track && row->typical.begin_ns != why->subjects[0].inquiry.period.begin_ns;
@@ -170,14 +171,6 @@ static void choose_thread(struct kymo_why *why, const struct kymo_trace_thread *
     why->subjects[why->subject_count++] = thread_subject(why->summary, thread, period);
 }
 
-static void choose_longest(struct kymo_why *why, const struct kymo_trace_thread *thread,
-                           const struct kymo_durations *durations)
-{
-    choose_thread(
-        why, thread,
-        (struct kymo_period){ durations->max_at_ns, durations->max_at_ns + durations->max_ns });
-}
-
 /*
  * Of a process that began before the trace or outlived it, the length of its life says nothing.
  * A long spell does, unless a wait that does not look idle was longer still.
@@ -196,7 +189,8 @@ static void prefer_spell(struct kymo_why *why)
     why->subject_count = 0;
     why->has_typical = false;
     why->typical = (struct kymo_subject){ 0 };
-    choose_longest(why, summary->held_up, spells);
+    choose_thread(why, summary->held_up,
+                  (struct kymo_period){ spells->max_at_ns, spells->max_at_ns + spells->max_ns });
 }
 
 static void choose_most_stalled(struct kymo_why *why)
@@ -219,17 +213,24 @@ static bool choose_slow_span(struct kymo_why *why, const struct kymo_trigger_row
         find_span(why->summary, kymo_trace_text(&why->summary->trace, trigger->subject));
     if (!row)
         return false;
-    const struct kymo_occurrence *first = NULL;
-    for (size_t i = 0; i < KYMO_SLOWEST && !first; i++) {
-        const struct kymo_occurrence *slow = &row->slowest[i];
-        if (slow->track && slow->track->home->thread &&
-            slow->track->home->thread->tid == trigger->tid && slow->begin_ns <= trigger->time_ns &&
-            trigger->time_ns <= slow->end_ns)
-            first = slow;
-    }
-    why->choice = "the span that fired the trigger";
-    choose_span(why, row, first);
+    bool is_found = trigger->hit.track;
+    why->choice =
+        is_found ? "the span that fired the trigger" : "the slowest span of the trigger's name";
+    choose_span(why, row, is_found ? &trigger->hit : NULL);
     return true;
+}
+
+static void choose_last_moments(struct kymo_why *why, const struct kymo_trigger_row *trigger,
+                                const struct kymo_trace_thread *thread, bool is_crash)
+{
+    why->choice = !trigger->tid ? "the last moments of its main thread, as the trace names no other"
+                  : is_crash    ? "the last moments of the thread that crashed"
+                                : "the last moments before the trigger, on its thread";
+    why->open_spans = trigger->open_spans;
+    uint64_t from_ns = kymo_clock_before(trigger->time_ns, BEFORE_TRIGGER_NS);
+    if (is_crash)
+        from_ns = KYMO_MAX(from_ns, trigger->innermost_ns);
+    choose_thread(why, thread, (struct kymo_period){ from_ns, trigger->time_ns });
 }
 
 static bool choose_from_trigger(struct kymo_why *why, const struct kymo_trigger_row *trigger)
@@ -247,19 +248,12 @@ static bool choose_from_trigger(struct kymo_why *why, const struct kymo_trigger_
     if (!thread || !kymo_selection_has_thread(&summary->selection, thread))
         return false;
 
-    const struct kymo_activity *activity = &summary->threads.items[thread->index];
-    const struct kymo_durations *waits = strcmp(name, "runnable") == 0  ? &activity->runnable
-                                         : strcmp(name, "blocked") == 0 ? &activity->blocked
-                                         : strcmp(name, "busy") == 0    ? &activity->spells
-                                                                        : NULL;
-    if (waits && waits->count) {
-        why->choice = "the longest such time of the thread that fired the trigger";
-        choose_longest(why, thread, waits);
-    } else {
-        why->choice = "the last moments before the trigger, on its thread";
+    if (trigger->hit.end_ns && !trigger->hit.track) {
+        why->choice = "the time that fired the trigger";
         choose_thread(why, thread,
-                      (struct kymo_period){ kymo_clock_before(trigger->time_ns, BEFORE_TRIGGER_NS),
-                                            trigger->time_ns });
+                      (struct kymo_period){ trigger->hit.begin_ns, trigger->hit.end_ns });
+    } else {
+        choose_last_moments(why, trigger, thread, strcmp(name, "crash") == 0);
     }
     return true;
 }

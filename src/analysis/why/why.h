@@ -36,6 +36,7 @@ struct kymo_why {
     struct kymo_subject subjects[KYMO_SLOWEST], typical;
     size_t subject_count;
     bool has_typical;
+    const kymo_string_id *open_spans; /* a trigger's, or NULL */
     /* If the answer is a wait that never ended, that thread's process, in the summary's trace. */
     const struct kymo_trace_process *stuck;
     const char *lacks[8]; /* what the trace lacks for a full answer; ends with NULL */

@@ -82,6 +82,10 @@ struct json_object *kymo_why_json(const struct kymo_why *why, size_t rows)
         kymo_json_append(array, subject_json(why, &why->subjects[i], rows));
     if (why->has_typical)
         kymo_json_set(report, "typical", subject_json(why, &why->typical, rows));
+    array = why->open_spans ? kymo_json_add_array(report, "open_spans") : NULL;
+    for (size_t i = 0; array && i < KYMO_OPEN_SPANS && why->open_spans[i]; i++)
+        kymo_json_append(
+            array, kymo_json_string(kymo_trace_text(&why->summary->trace, why->open_spans[i])));
     if (why->stuck)
         kymo_waits_json(why->summary, why->stuck, rows,
                         kymo_json_add_array(report, "still_blocked"));

@@ -245,6 +245,15 @@ static void print_stuck(const struct kymo_why *why, struct kymo_sheet *sheet)
     }
 }
 
+static void print_open_spans(const struct kymo_why *why, struct kymo_sheet *sheet)
+{
+    for (size_t i = 0; why->open_spans && i < KYMO_OPEN_SPANS && why->open_spans[i]; i++)
+        kymo_buffer_printf(&sheet->line, "%s%s", i ? " < " : "Open spans: ",
+                           kymo_trace_text(&why->summary->trace, why->open_spans[i]));
+    if (sheet->line.size)
+        kymo_sheet_end_row(sheet);
+}
+
 static void print_first(const struct kymo_why *why, struct kymo_sheet *sheet)
 {
     const struct kymo_subject *subject = &why->subjects[0];
@@ -257,6 +266,7 @@ static void print_first(const struct kymo_why *why, struct kymo_sheet *sheet)
         kymo_buffer_printf(&sheet->line, "; a typical one takes %s",
                            KYMO_DURATION(kymo_period_length(why->typical.inquiry.period)));
     kymo_sheet_say(sheet, ".");
+    print_open_spans(why, sheet);
     if (arguments->size) {
         kymo_buffer_printf(&sheet->line, "Arguments: ");
         kymo_buffer_append(&sheet->line, arguments->data, arguments->size);

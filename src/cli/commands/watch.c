@@ -2,6 +2,7 @@
 #include <event2/event.h>
 #include <sys/wait.h>
 
+#include "base/proc.h"
 #include "cli/command.h"
 #include "cli/dump_hook.h"
 #include "cli/reserve.h"
