@@ -81,3 +81,31 @@ def test_a_real_crash():
     answer = report("trace", "--why")
     assert [trigger["name"] for trigger in answer["triggers"]] == ["crash"]
     assert answer["open_spans"] == ["inner", "outer"]
+
+
+def test_a_trifle_is_no_outlier():
+    made = app()
+    for i, ns in enumerate([20, 20, 20, 40]):
+        made.span(10, "tiny", 100 * i, 100 * i + ns)
+    made.span(10, "load", MS, 30 * MS)
+    assert explain(made.save())[0]["name"] == "load"
+
+
+def test_a_life_outlasts_its_main_thread():
+    made = app("worker")
+    made.switch(0, 0, 10)
+    made.switch(MS, 1, 11)
+    made.switch(50 * MS, 0, 0, DEAD)
+    made.switch(800 * MS, 1, 0, DEAD)
+    live(made, 801 * MS, exit_code=0)
+    assert "app (pid 10) took 801 ms. This follows its longest thread, worker" in why(made)
+    assert explain(made.save())[1]["ns"] == 799 * MS
+
+
+def test_time_that_was_not_recorded_hides_no_deadlock():
+    made = app("right")
+    made.span(10, "request", 0, None)
+    made.wait(10, 500 * MS, None, stack="pthread_mutex_lock\ntake_a")
+    made.wait(11, 500 * MS, None, stack="pthread_mutex_lock\ntake_b")
+    made.note(800 * MS, "source")
+    assert "right (tid 11) of app still in pthread_mutex_lock < take_b" in why(made)

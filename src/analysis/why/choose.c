@@ -7,6 +7,11 @@
 #define BEFORE_TRIGGER_NS KYMO_SECOND
 /* A thread that did less than this fraction of what the busiest did is of no interest. */
 #define IDLE_SHARE 10
+/* A span is an outlier if it lost this much, or this fraction of the longest span of all. */
+#define OUTLIER_NS KYMO_MILLISECOND
+#define OUTLIER_SHARE 100
+/* A main thread stands for its process unless it missed this fraction of the life. */
+#define MISSED_SHARE 10
 
 static struct kymo_subject subject_of(const struct kymo_occurrence *occurrence)
 {
@@ -61,6 +66,9 @@ static bool choose_outlier(struct kymo_why *why)
             worst_ns = ns - row->p50_ns;
         }
     }
+    if (worst && worst_ns < KYMO_MIN(OUTLIER_NS,
+                                     kymo_occurrence_length(&longest->slowest[0]) / OUTLIER_SHARE))
+        worst = NULL;
     if (longest) {
         why->choice = worst ? "the span that ran furthest over its usual time" : "the longest span";
         choose_span(why, worst ? worst : longest, NULL);
@@ -88,18 +96,37 @@ static struct kymo_subject life_subject(const struct kymo_summary *summary,
                                         const struct kymo_process_row *row)
 {
     const struct kymo_occurrence *life = &row->life;
-    struct kymo_subject subject = thread_subject(
-        summary, row->process->main_thread,
-        life->track ? (struct kymo_period){ life->begin_ns, life->end_ns } : all_time);
-    subject.finished |= life->finished;
+    struct kymo_period whole = { life->begin_ns, life->end_ns };
+    struct kymo_period window = { summary->selection.from_ns, summary->selection.to_ns };
+    struct kymo_subject subject =
+        thread_subject(summary, row->process->main_thread, life->track ? whole : all_time);
+    subject.life = life->track ? kymo_period_overlap(whole, window) : subject.inquiry.period;
+    subject.finished = life->track ? life->finished : subject.finished;
     return subject;
+}
+
+/* A main thread may leave early, and another that calls exec takes its place. */
+static void follow_longest_thread(const struct kymo_summary *summary, struct kymo_subject *subject)
+{
+    uint64_t life_ns = kymo_period_length(subject->life);
+    if (kymo_period_length(subject->inquiry.period) >= life_ns - life_ns / MISSED_SHARE) {
+        subject->life = subject->inquiry.period;
+        return;
+    }
+    KYMO_ARRAY_FOREACH(thread, &summary->trace.threads) {
+        struct kymo_period period = thread_subject(summary, *thread, subject->life).inquiry.period;
+        if ((*thread)->process == subject->thread->process &&
+            kymo_period_length(period) > kymo_period_length(subject->inquiry.period)) {
+            subject->thread = *thread;
+            subject->inquiry.period = period;
+        }
+    }
 }
 
 static int by_length(const void *left, const void *right)
 {
     const struct kymo_subject *a = left, *b = right;
-    return KYMO_COMPARE(kymo_period_length(b->inquiry.period),
-                        kymo_period_length(a->inquiry.period));
+    return KYMO_COMPARE(kymo_period_length(b->life), kymo_period_length(a->life));
 }
 
 /* The longest lives of the processes with this name; with NULL, of the target's or those chosen. */
@@ -128,9 +155,13 @@ static struct kymo_error *choose_lives(struct kymo_why *why, const char *name)
     why->kind = KYMO_SUBJECT_LIFE;
     why->subject_count = KYMO_MIN(alike, KYMO_SLOWEST);
     memcpy(why->subjects, lives, why->subject_count * sizeof(*lives));
+    for (size_t i = 0; i < why->subject_count; i++)
+        follow_longest_thread(summary, &why->subjects[i]);
     why->has_typical = alike > 1;
-    if (why->has_typical)
+    if (why->has_typical) {
         why->typical = lives[alike / 2];
+        follow_longest_thread(summary, &why->typical);
+    }
     return NULL;
 }
 

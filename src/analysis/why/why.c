@@ -68,10 +68,14 @@ static void note_lacks(struct kymo_why *why)
 static void note_stuck(struct kymo_why *why)
 {
     const struct kymo_account *account = why->subjects[0].account;
-    const struct kymo_cause *cause =
-        account && account->causes.count ? account->causes.items : NULL;
-    if (cause && cause->part == KYMO_PART_BLOCKED && !cause->was_woken)
-        why->stuck = why->subjects[0].thread->process;
+    if (!account)
+        return;
+    KYMO_ARRAY_FOREACH(cause, &account->causes) {
+        if (cause->part == KYMO_PART_BLOCKED && !cause->was_woken)
+            why->stuck = why->subjects[0].thread->process;
+        if (cause->part != KYMO_PART_UNKNOWN)
+            return;
+    }
 }
 
 static bool account_for(struct kymo_why *why, struct kymo_subject *subject)

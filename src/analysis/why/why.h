@@ -22,6 +22,7 @@ enum kymo_subject_kind {
 struct kymo_subject {
     struct kymo_inquiry inquiry;
     const struct kymo_trace_thread *thread; /* of the summary's trace; NULL for an async span */
+    struct kymo_period life; /* of a process, of which the thread may have had only a part */
     bool finished;
     struct kymo_account *account; /* NULL if there is no thread */
 };

@@ -70,6 +70,13 @@ static void describe_subject(const struct kymo_why *why, const struct kymo_subje
             kymo_buffer_printf(out, " on ");
             kymo_thread_label(trace, subject->thread, out);
         }
+    } else if (kymo_period_length(subject->life) > kymo_period_length(period)) {
+        kymo_process_label(trace, subject->thread->process, out);
+        kymo_buffer_printf(out, " %s %s. This follows its longest thread, ",
+                           subject->finished ? "took" : "was there for",
+                           KYMO_DURATION(kymo_period_length(subject->life)));
+        kymo_thread_label(trace, subject->thread, out);
+        kymo_buffer_printf(out, ", for %s", length.text);
     } else {
         kymo_thread_label(trace, subject->thread, out);
         kymo_buffer_printf(out, "%s %s",
