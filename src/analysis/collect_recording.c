@@ -5,6 +5,9 @@
 /* A source that starts this much after the window is worth a notice. */
 #define LATE_START_NS (250 * KYMO_MILLISECOND)
 
+/* So are samples that miss half of the CPU time, and this much more. */
+#define UNSAMPLED_NS (200 * KYMO_MILLISECOND)
+
 #define TEXT(name) kymo_arguments_text(trace, arguments, name)
 #define NUMBER(name) kymo_arguments_number(trace, arguments, name)
 
@@ -110,6 +113,19 @@ static bool describe_sources(const struct kymo_summary *summary, struct kymo_buf
     return any_lost;
 }
 
+static void describe_samples(const struct kymo_summary *summary, struct kymo_buffer *out)
+{
+    uint64_t cpu_ns = 0, sampled_ns = 0;
+    KYMO_ARRAY_FOREACH(row, &summary->processes) {
+        cpu_ns += row->is_target ? row->activity.cpu_ns : 0;
+        sampled_ns += row->activity.sampled_ns;
+    }
+    if (sampled_ns && cpu_ns > 2 * sampled_ns + UNSAMPLED_NS)
+        kymo_buffer_printf(out, "Samples stand for %s of the target's %s on a CPU.\n",
+                           kymo_duration_format(sampled_ns).text,
+                           kymo_duration_format(cpu_ns).text);
+}
+
 void kymo_summary_notices(const struct kymo_summary *summary, struct kymo_buffer *out)
 {
     const struct kymo_trace *trace = &summary->trace;
@@ -128,6 +144,7 @@ void kymo_summary_notices(const struct kymo_summary *summary, struct kymo_buffer
     if (!describe_sources(summary, out) && trace->gaps)
         kymo_buffer_printf(out, "Events were lost in %s place(s), so figures may be too low.\n",
                            kymo_count_format(trace->gaps).text);
+    describe_samples(summary, out);
 }
 
 bool kymo_summary_is_about_memory(const struct kymo_summary *summary)

@@ -161,6 +161,8 @@ static void add_threads_to_processes(struct kymo_collector *collector)
         summary->has_target |= row->is_target;
         row->activity.cpu_ns += own->cpu_ns;
         row->activity.samples += own->samples;
+        own->sampled_ns = tally->sampled_ns;
+        row->activity.sampled_ns += own->sampled_ns;
         row->activity.uninterruptible_ns += own->uninterruptible_ns;
         merge_durations(&row->activity.runnable, &own->runnable);
         merge_durations(&row->activity.blocked, &own->blocked);

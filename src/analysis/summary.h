@@ -73,7 +73,7 @@ struct kymo_trigger_row {
 
 struct kymo_activity {
     uint64_t cpu_ns; /* from scheduling; without that, from /proc or else from samples */
-    uint64_t samples;
+    uint64_t samples, sampled_ns;
     struct kymo_durations runnable, blocked, reclaim;
     /* Of a thread: each from a wake-up to the next sleep that is not uninterruptible. */
     struct kymo_durations spells;

@@ -26,7 +26,7 @@ struct thread_state {
     uint64_t since_ns;
     enum kymo_state state;
     uint32_t cpu;
-    bool was_preempted;
+    uint32_t switch_bits;    /* of the switch that began this stretch, if one did */
     uint64_t reclaim_end_ns; /* of the latest */
 };
 
@@ -238,7 +238,8 @@ static inline struct kymo_error *change_state(struct walk *walk, struct kymo_str
     }
     state->since_ns = now_ns;
     state->state = next;
-    state->was_preempted = false;
+    ended->was_stopped = state->switch_bits & KYMO_TASK_STOPPED;
+    state->switch_bits = 0;
 
     if (!ended->state || now_ns < selection->from_ns || since_ns > selection->to_ns ||
         !kymo_selection_has_thread(selection, ended->thread))
@@ -280,7 +281,7 @@ static inline void infer_first_stretch(struct walk *walk, const struct kymo_trac
     struct thread_state *first =
         thread && !thread->born ? KYMO_ARRAY_SLOT(&walk->threads, thread->index) : NULL;
     if (first && !first->since_ns)
-        *first = (struct thread_state){ walk->scheduling_from_ns, state, event->cpu, false,
+        *first = (struct thread_state){ walk->scheduling_from_ns, state, event->cpu, 0,
                                         first->reclaim_end_ns };
 }
 
@@ -306,7 +307,7 @@ static struct kymo_error *on_switch(struct walk *walk, const struct kymo_trace_e
             forget_state(walk, event->other);
         err = change_state(walk, &ended, state_after_switch(event->state));
         if (!err)
-            walk->threads.items[event->other->index].was_preempted = event->state != 0;
+            walk->threads.items[event->other->index].switch_bits = event->state;
     }
     if (err || !event->thread)
         return err;
@@ -326,7 +327,7 @@ static struct kymo_error *on_waking(struct walk *walk, const struct kymo_trace_e
     /* One that was preempted on its way to sleep is woken too, which starts a stretch in Perfetto.
      */
     if (state == KYMO_STATE_RUNNING ||
-        (state == KYMO_STATE_RUNNABLE && !walk->threads.items[event->thread->index].was_preempted))
+        (state == KYMO_STATE_RUNNABLE && !walk->threads.items[event->thread->index].switch_bits))
         return NULL;
     struct kymo_stretch ended = { .thread = event->thread,
                                   .end_ns = event->time_ns,

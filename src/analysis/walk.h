@@ -63,6 +63,7 @@ struct kymo_stretch {
     uint32_t cpu;                    /* where it ran; if runnable, where it ran next or last */
     uint64_t begin_ns, end_ns;       /* an unfinished one ends with the trace */
     struct kymo_trace_thread *waker; /* who ended a sleep; NULL for an interrupt, or not known */
+    bool was_stopped;                /* the sleep was forced on it by a signal or a debugger */
     bool was_woken, finished;
 };
 

@@ -399,7 +399,7 @@ def test_a_truncated_trace_is_reported_as_far_as_it_goes(compressed):
     Path("cut").write_bytes(parts[0] + parts[1] + parts[2][:7])
     Path("damaged").write_bytes(parts[0] + parts[1] + bytes(100) + parts[2])
     expected = report("whole")
-    assert not expected["notices"]
+    assert [notice.split()[0] for notice in expected["notices"]] == ["Samples"]  # they are sparse
     for name, words in [("cut", "cut short"), ("damaged", "damaged")]:
         answer = report(name)
         assert answer["spans"] == expected["spans"] and answer["processes"] == expected["processes"]

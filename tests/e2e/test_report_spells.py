@@ -22,7 +22,8 @@ def serve(turns=30, slow_ms=40):
         made.switch(time + 3 * MS // 4, 0, 0, UNINTERRUPTIBLE)
         made.wake(time + MS, 0, 100)
         made.switch(time + MS, 0, 100)
-        made.sample(time + MS + 1, 100, "main", "keys")
+        for ms in range(1, slow_ms):
+            made.sample(time + ms * MS + 1, 100, "main", "keys")
         made.switch(time + slow_ms * MS, 0, 0)
     return made
 

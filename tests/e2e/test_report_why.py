@@ -185,6 +185,44 @@ def test_the_kernels_frames_tell_what_a_wait_is_for(kernel, part):
     assert len(report("made.pftrace")["waits"]) == 1
 
 
+def test_a_stop_is_not_followed_like_a_wait():
+    made = chain_of_three()
+    made.event(70 * MS, 11, 1, "job")
+    made.switch(70 * MS, 0, 11)
+    made.switch(71 * MS, 0, 10, 0x04)
+    made.wake(99 * MS, 0, 11)
+    answer = report(made.save(), "--why", "job")
+    cause = answer["explained"][0]["causes"][0]
+    assert cause["text"] == "stopped by a signal or a debugger, until continued by front (pid 10)"
+    assert "meanwhile" not in cause and not answer["lacks"]
+
+
+@pytest.mark.parametrize("samples, causes", [
+    (26, [("running unsampled", 474 * MS), ("running compute", 26 * MS)]),
+    (400, [("running compute", 500 * MS)])])
+def test_a_few_samples_do_not_stand_for_much_time(samples, causes):
+    made = MadeTrace()
+    made.thread(10, "app")
+    made.switch(0, 0, 10)
+    made.span(10, "request", 0, 500 * MS)
+    for i in range(samples):
+        made.sample(i * MS, 10, "compute")
+    account, _ = explain(made.save())
+    assert [(cause["text"].split(",")[0], cause["ns"]) for cause in account["causes"]] == causes
+    assert ("Samples stand for 26.0 ms of the target's 500 ms on a CPU."
+            in report("made.pftrace")["notices"]) == (samples == 26)
+
+
+@pytest.mark.parametrize("trigger, part", [("memory", "reclaim"), ("snap", "io")])
+def test_a_wait_after_reclaim(trigger, part):
+    made = chain_of_three()
+    made.span(made.track("Memory stalls", 12), "cgroup reclaim", 12 * MS, 13 * MS - 9,
+              "kymo.reclaim")
+    made.note(60 * MS, "trigger", name=trigger)
+    account, _ = explain(made.save(), "--thread", "disk", "--from", "12ms", "--to", "53ms")
+    assert (account["causes"][0]["part"], account["causes"][0]["ns"]) == (part, 40 * MS)
+
+
 def test_what_is_usual_is_not_the_cause():
     made = MadeTrace()
     made.thread(10, "app")

@@ -100,7 +100,8 @@ static bool create(const struct quest *quest, const struct kymo_trace_thread *th
     unsigned branches = depth < CHAIN_DEPTH ? CHAIN_BRANCHES : 0;
     KYMO_ARRAY_FOREACH(cause, &account->causes) {
         bool is_large = cause->ns >= quest->least_ns || (!depth && cause == account->causes.items);
-        if (!branches || cause->part != KYMO_PART_BLOCKED || !cause->thread || !is_large)
+        if (!branches || cause->part != KYMO_PART_BLOCKED || !cause->thread || cause->was_stopped ||
+            !is_large)
             continue;
         branches--;
         if (!create(quest, cause->thread, &cause->periods, NULL, depth + 1, &cause->chain))

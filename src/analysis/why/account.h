@@ -26,6 +26,8 @@ struct kymo_cause {
     const struct kymo_trace_thread *thread;
     kymo_stack_id waker_stack;
     bool was_woken;
+    bool was_stopped;           /* blocked: by a signal or a debugger */
+    bool is_unsampled;          /* running: beyond what its samples stand for */
     const char *name;           /* runnable: the cgroup whose quota held it; reclaim: what kind */
     struct kymo_account *chain; /* what the waker did meanwhile, for the largest causes */
 

@@ -11,7 +11,7 @@ struct kymo_seen_stretch {
         uint32_t cpu;   /* if it is runnable */
         uint32_t waker; /* of a sleep: a thread's index plus one, or 0 */
     };
-    bool was_woken;
+    bool was_woken, was_stopped;
 };
 
 /* Each of these opens with its period, and those of one thread are in order. */
@@ -65,18 +65,20 @@ struct kymo_error *kymo_evidence_gather(const struct kymo_query *query,
                                         struct kymo_evidence *evidence);
 void kymo_evidence_deinit(struct kymo_evidence *evidence);
 
-/* Two bits of state and one of a wake-up, under the CPU or the waker. */
+/* Two bits of state, one of a wake-up and one of a stop, under the CPU or the waker. */
 static inline uint64_t kymo_stretch_pack(const struct kymo_stretch *stretch)
 {
     uint64_t waker = stretch->waker ? stretch->waker->index + 1 : 0;
-    return (stretch->state == KYMO_STATE_RUNNABLE ? stretch->cpu : waker) << 3 |
-           (uint64_t)stretch->was_woken << 2 | (stretch->state - KYMO_STATE_RUNNING);
+    return (stretch->state == KYMO_STATE_RUNNABLE ? stretch->cpu : waker) << 4 |
+           (uint64_t)stretch->was_stopped << 3 | (uint64_t)stretch->was_woken << 2 |
+           (stretch->state - KYMO_STATE_RUNNING);
 }
 
 static inline struct kymo_seen_stretch kymo_stretch_unpack(uint64_t value)
 {
     return (struct kymo_seen_stretch){ .state = (enum kymo_state)(KYMO_STATE_RUNNING + (value & 3)),
-                                       .cpu = (uint32_t)(value >> 3),
+                                       .cpu = (uint32_t)(value >> 4),
+                                       .was_stopped = value & 8,
                                        .was_woken = value & 4 };
 }
 

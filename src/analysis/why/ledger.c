@@ -1,6 +1,12 @@
 /* The rules that give each moment of a thread to one cause. */
 #include "analysis/why/ledger.h"
 
+#include "base/clock.h"
+
+#define AFTER_RECLAIM_NS KYMO_MILLISECOND
+/* Fewer samples than this may be missing by chance. */
+#define MISSING_SAMPLES_MIN 8
+
 struct queueing {
     struct kymo_period period;
     uint64_t cpu;
@@ -21,7 +27,8 @@ void kymo_ledger_deinit(struct kymo_ledger *ledger)
 static struct kymo_cause *charge(struct kymo_ledger *ledger, struct kymo_cause like,
                                  uint64_t detail, uint64_t ns)
 {
-    uint64_t key[] = { like.part, (uintptr_t)like.thread, detail, like.was_woken };
+    uint64_t key[] = { like.part, (uintptr_t)like.thread, detail,
+                       like.was_woken | like.was_stopped << 1 | like.is_unsampled << 2 };
     bool is_new;
     uint32_t id = kymo_intern_add(&ledger->keys, key, sizeof(key), &is_new);
     struct kymo_cause *cause = id ? KYMO_ARRAY_SLOT(&ledger->account->causes, id - 1) : NULL;
@@ -58,6 +65,7 @@ static uint64_t count_samples(struct kymo_ledger *ledger, struct kymo_period per
         ledger->samples++;
         weight_ns += sample->weight_ns;
     }
+    ledger->sampled_ns += weight_ns;
     return weight_ns;
 }
 
@@ -143,6 +151,15 @@ static const char *memory_wait(struct kymo_ledger *ledger, const struct kymo_cau
     return strncmp(waker, "kswapd", strlen("kswapd")) == 0 ? "direct reclaim" : NULL;
 }
 
+/* In a memory dump, what follows reclaim is a pause for memory.high, or thrashing. */
+static bool follows_reclaim(const struct kymo_ledger *ledger, uint64_t time_ns)
+{
+    const struct kymo_seen_slice *reclaim =
+        KYMO_FIRST_AFTER(&ledger->seen->reclaims, kymo_clock_before(time_ns, AFTER_RECLAIM_NS));
+    return reclaim && reclaim->period.begin_ns <= time_ns &&
+           kymo_summary_is_about_memory(ledger->evidence->summary);
+}
+
 static void enter_reclaim(struct kymo_ledger *ledger, struct kymo_period period, const char *name)
 {
     charge(ledger, (struct kymo_cause){ .part = KYMO_PART_RECLAIM, .name = name },
@@ -155,7 +172,8 @@ static void enter_blocked(struct kymo_ledger *ledger, struct kymo_period period,
                           const struct kymo_seen_slice *wait)
 {
     const struct kymo_trace *trace = &ledger->evidence->trace;
-    struct kymo_cause like = { .was_woken = stretch && stretch->was_woken };
+    struct kymo_cause like = { .was_woken = stretch && stretch->was_woken,
+                               .was_stopped = stretch && stretch->was_stopped };
     if (stretch && stretch->waker)
         like.thread = trace->threads.items[stretch->waker - 1];
     if (wait) {
@@ -165,12 +183,14 @@ static void enter_blocked(struct kymo_ledger *ledger, struct kymo_period period,
         if (!like.thread && wait->waker_tid)
             like.thread = kymo_trace_find_thread(trace, wait->waker_tid, wait->period.end_ns);
     }
+    bool is_uninterruptible = stretch && stretch->state == KYMO_STATE_UNINTERRUPTIBLE;
     const char *stall = memory_wait(ledger, &like);
+    if (is_uninterruptible && !like.stack && follows_reclaim(ledger, period.begin_ns))
+        stall = "a wait just after reclaim";
     if (stall) {
         enter_reclaim(ledger, period, stall);
         return;
     }
-    bool is_uninterruptible = stretch && stretch->state == KYMO_STATE_UNINTERRUPTIBLE;
     like.part = is_io(ledger, &like, is_uninterruptible) ? KYMO_PART_IO : KYMO_PART_BLOCKED;
     if (like.part == KYMO_PART_IO) /* which of the kernel's workers finished it says nothing */
         like = (struct kymo_cause){ .part = KYMO_PART_IO, .stack = like.stack };
@@ -237,15 +257,22 @@ void kymo_ledger_enter(struct kymo_ledger *ledger, struct kymo_period period)
     }
 }
 
+/* Without root, samples leave out the kernel. The few that there are do not stand for that time. */
+static uint64_t unsampled_ns(const struct kymo_ledger *ledger)
+{
+    if (!ledger->samples)
+        return ledger->running_ns;
+    uint64_t missing_ns = kymo_clock_before(ledger->running_ns, ledger->sampled_ns);
+    bool is_most = ledger->sampled_ns && missing_ns > ledger->sampled_ns &&
+                   missing_ns / MISSING_SAMPLES_MIN > ledger->sampled_ns / ledger->samples;
+    return is_most ? missing_ns : 0;
+}
+
 /* Shares the running time out by samples. Rounding on running totals leaves nothing over. */
 static void settle_running(struct kymo_ledger *ledger)
 {
-    if (!ledger->samples && ledger->running_ns) {
-        struct kymo_cause *cause =
-            charge(ledger, (struct kymo_cause){ .part = KYMO_PART_RUNNING }, 0, ledger->running_ns);
-        if (cause)
-            cause->count = 0;
-    }
+    uint64_t rest_ns = unsampled_ns(ledger);
+    ledger->running_ns -= rest_ns;
     uint64_t samples = 0, given_ns = 0;
     KYMO_ARRAY_FOREACH(cause, &ledger->account->causes) {
         if (cause->part != KYMO_PART_RUNNING || !ledger->samples)
@@ -255,6 +282,10 @@ static void settle_running(struct kymo_ledger *ledger)
                     given_ns;
         given_ns += cause->ns;
     }
+    struct kymo_cause like = { .part = KYMO_PART_RUNNING, .is_unsampled = ledger->samples };
+    struct kymo_cause *rest = rest_ns ? charge(ledger, like, 0, rest_ns) : NULL;
+    if (rest)
+        rest->count = 0;
 }
 
 /* How far a polled total rose, from the last poll before a period to the first after it. */

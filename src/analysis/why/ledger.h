@@ -12,7 +12,7 @@ struct kymo_ledger {
     struct kymo_map shown;              /* by stack: what its kernel frames say of a wait */
     struct kymo_periods_reader stretch; /* among those of `seen` */
     struct kymo_periods queueings;      /* of the CPU */
-    uint64_t running_ns, samples;
+    uint64_t running_ns, sampled_ns, samples;
     bool failed; /* memory ran out */
 };
 

@@ -25,6 +25,8 @@ static void lack(struct kymo_why *why, const char *text)
 static void note_lacks_of_cause(struct kymo_why *why, const struct kymo_cause *cause)
 {
     const struct kymo_summary *summary = why->summary;
+    if (cause->was_stopped || cause->is_unsampled)
+        return;
     if (cause->part == KYMO_PART_UNKNOWN)
         lack(why, summary->cpu_basis == KYMO_CPU_FROM_SCHEDULING
                       ? "Scheduling was not recorded for all of this time."
@@ -71,7 +73,7 @@ static void note_stuck(struct kymo_why *why)
     if (!account)
         return;
     KYMO_ARRAY_FOREACH(cause, &account->causes) {
-        if (cause->part == KYMO_PART_BLOCKED && !cause->was_woken)
+        if (cause->part == KYMO_PART_BLOCKED && !cause->was_woken && !cause->was_stopped)
             why->stuck = why->subjects[0].thread->process;
         if (cause->part != KYMO_PART_UNKNOWN)
             return;

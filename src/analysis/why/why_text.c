@@ -43,7 +43,14 @@ static void describe_queueing(const struct kymo_trace *trace, const struct kymo_
 void kymo_cause_describe(const struct kymo_trace *trace, const struct kymo_cause *cause,
                          struct kymo_buffer *out)
 {
-    if (cause->part == KYMO_PART_RUNNING) {
+    if (cause->is_unsampled) {
+        kymo_buffer_printf(out, "running unsampled, as in the kernel without root, or in a pause");
+    } else if (cause->was_stopped) {
+        kymo_buffer_printf(out, "stopped by a signal or a debugger%s",
+                           cause->thread ? ", until continued by " : "");
+        if (cause->thread)
+            kymo_thread_label(trace, cause->thread, out);
+    } else if (cause->part == KYMO_PART_RUNNING) {
         kymo_buffer_printf(out, cause->stack ? "running " : "running");
         kymo_stack_describe_running(trace, cause->stack, NAMES, out);
     } else if (cause->part == KYMO_PART_RUNNABLE) {
@@ -199,7 +206,8 @@ static void print_part(const struct kymo_why *why, const struct kymo_account *ac
     uint64_t least_ns = account->total_ns / SHOWN_SHARE, rest_ns = 0;
     size_t shown = 0, rest = 0;
     KYMO_ARRAY_FOREACH(cause, &account->causes) {
-        if (cause->part != part || part == KYMO_PART_UNKNOWN || !cause->count)
+        if (cause->part != part || part == KYMO_PART_UNKNOWN ||
+            !(cause->count || cause->is_unsampled))
             continue;
         if (shown < sheet->rows && (cause->ns >= least_ns || cause == account->causes.items)) {
             print_cause(&why->evidence.trace, cause, 1, least_ns, sheet);

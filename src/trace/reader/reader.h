@@ -25,6 +25,7 @@ enum kymo_trace_event_kind {
 /* Bits of a switch's state, as the kernel has them. With none set, the thread is still runnable. */
 enum {
     KYMO_TASK_UNINTERRUPTIBLE = 0x02,
+    KYMO_TASK_STOPPED = 0x0c, /* by a signal or a debugger */
     KYMO_TASK_DEAD = 0x30,
     KYMO_TASK_NOT_RUNNABLE = 0xff,
     KYMO_TASK_UNSEEN = 0x10000, /* the reader's own: events were lost, so the state is not known */
