@@ -24,6 +24,8 @@ enum kymo_counter_role {
     KYMO_COUNTER_CPU_TIME,
     KYMO_COUNTER_RUNNABLE_TIME,
     KYMO_COUNTER_THROTTLED,
+    KYMO_COUNTER_CGROUP_USED,
+    KYMO_COUNTER_CGROUP_LIMIT,
     KYMO_COUNTER_TREND,
 };
 
@@ -55,7 +57,7 @@ struct kymo_collector {
     KYMO_ARRAY(struct kymo_counter_tally) counters;
     KYMO_ARRAY(struct kymo_memory_tally) memory; /* by process */
     KYMO_ARRAY(struct kymo_thread_tally) threads;
-    struct kymo_map counter_places, wait_places, source_places;
+    struct kymo_map counter_places, cgroup_places, wait_places, source_places;
     uint64_t random, available_step_ns;
     kymo_string_id recorder_category;
 };

@@ -17,6 +17,8 @@ static enum kymo_counter_role role_of(const struct kymo_trace *trace,
         [KYMO_COUNTER_CPU_TIME] = "cpu.time_ns",
         [KYMO_COUNTER_RUNNABLE_TIME] = "cpu.runnable_ns",
         [KYMO_COUNTER_THROTTLED] = "cgroup.cpu.throttled_ns",
+        [KYMO_COUNTER_CGROUP_USED] = "cgroup.memory.current",
+        [KYMO_COUNTER_CGROUP_LIMIT] = "cgroup.memory.max",
     };
     const char *name = kymo_trace_text(trace, track->name);
     for (size_t role = KYMO_COUNTER_RSS_ANON; role < KYMO_COUNT(names); role++)
@@ -92,6 +94,21 @@ static bool collect_quota(struct kymo_summary *summary, struct kymo_counter_tall
     return KYMO_ARRAY_PUSH(&row->throttled_ns, point);
 }
 
+static bool collect_cgroup(struct kymo_collector *collector, enum kymo_counter_role role,
+                           kymo_string_id name, uint64_t bytes)
+{
+    struct kymo_cgroup_row *row =
+        KYMO_ARRAY_BY_KEY(&collector->summary->cgroups, &collector->cgroup_places, name);
+    if (!row)
+        return false;
+    row->name = name;
+    if (role == KYMO_COUNTER_CGROUP_LIMIT)
+        row->limit_bytes = bytes;
+    else
+        row->peak_bytes = KYMO_MAX(row->peak_bytes, bytes);
+    return true;
+}
+
 /* A trend is drawn squeezed into the whole trace, so a part of it means nothing. */
 static bool collect_trend(struct kymo_summary *summary, struct kymo_counter_tally *tally,
                           const struct kymo_trace_track *track)
@@ -155,6 +172,10 @@ bool kymo_collect_counter(struct kymo_collector *collector, const struct kymo_tr
         return collect_trend(summary, tally, track);
     case KYMO_COUNTER_THROTTLED:
         return collect_quota(summary, tally, track, point);
+    case KYMO_COUNTER_CGROUP_USED:
+    case KYMO_COUNTER_CGROUP_LIMIT:
+        return collect_cgroup(collector, tally->role, kymo_track_parent_name(track),
+                              (uint64_t)event->value);
     default:
         return !kymo_track_process(track) ||
                collect_memory(collector, tally->role, kymo_track_process(track), point);

@@ -251,6 +251,15 @@ void kymo_memory_json(const struct kymo_summary *summary, size_t rows, struct js
         kymo_json_set_uint(row, "first_bytes", trend->first_bytes);
         kymo_json_set_uint(row, "last_bytes", trend->last_bytes);
     }
+    array = kymo_json_add_array(into, "full_cgroups");
+    KYMO_ARRAY_FOREACH(cgroup, &summary->cgroups) {
+        if (!kymo_cgroup_is_full(cgroup))
+            continue;
+        struct json_object *row = kymo_json_add_row(array);
+        kymo_json_set_name(row, "cgroup", &summary->trace, cgroup->name);
+        kymo_json_set_uint(row, "peak_bytes", cgroup->peak_bytes);
+        kymo_json_set_uint(row, "limit_bytes", cgroup->limit_bytes);
+    }
     array = kymo_json_add_array(into, "reclaim_stalls");
     KYMO_ARRAY_FOREACH_FIRST(process, &summary->stallers, rows) {
         struct json_object *row = kymo_json_add_row(array);

@@ -333,8 +333,23 @@ static void print_trends(const struct kymo_summary *summary, struct kymo_sheet *
                            KYMO_SIZE(row->first_bytes), KYMO_SIZE(row->last_bytes));
 }
 
+static void print_full_cgroups(const struct kymo_summary *summary, struct kymo_sheet *sheet)
+{
+    size_t shown = 0;
+    KYMO_ARRAY_FOREACH(row, &summary->cgroups) {
+        if (!kymo_cgroup_is_full(row) || shown == sheet->rows)
+            continue;
+        if (!shown++)
+            kymo_sheet_gap(sheet);
+        kymo_sheet_say(sheet, "Cgroup %s used up to %s of its limit of %s.",
+                       kymo_trace_text(&summary->trace, row->name), KYMO_SIZE(row->peak_bytes),
+                       KYMO_SIZE(row->limit_bytes));
+    }
+}
+
 void kymo_summary_print_memory(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
+    print_full_cgroups(summary, sheet);
     print_growers(summary, 0, sheet);
     print_stallers(summary, sheet);
     print_trends(summary, sheet);

@@ -301,6 +301,7 @@ static void collector_deinit(struct kymo_collector *collector)
     kymo_map_deinit(&collector->counter_places);
     free(collector->memory.items);
     free(collector->threads.items);
+    kymo_map_deinit(&collector->cgroup_places);
     kymo_map_deinit(&collector->wait_places);
     kymo_map_deinit(&collector->source_places);
 }
@@ -337,6 +338,7 @@ void kymo_summary_deinit(struct kymo_summary *summary)
     free(summary->functions.items);
     free(summary->waits.items);
     free(summary->trends.items);
+    free(summary->cgroups.items);
     free(summary->growers.items);
     free(summary->stallers.items);
     free(summary->memory_available.items);

@@ -129,6 +129,17 @@ struct kymo_quota_member {
     kymo_string_id cgroup;
 };
 
+struct kymo_cgroup_row {
+    kymo_string_id name;
+    uint64_t peak_bytes, limit_bytes; /* the second is 0 if it has none */
+};
+
+/* Whether it was seen to use four fifths of a limit. A poll can miss the last rise. */
+static inline bool kymo_cgroup_is_full(const struct kymo_cgroup_row *row)
+{
+    return row->limit_bytes && row->peak_bytes >= row->limit_bytes / 5 * 4;
+}
+
 /* A process's memory over the hour, or less, that a flight recorder remembers. */
 struct kymo_trend_row {
     kymo_string_id track; /* KYMO_TREND_PREFIX, then the process */
@@ -173,6 +184,7 @@ struct kymo_summary {
     } growers, stallers;
     struct kymo_series memory_available; /* of the machine, thinned, keeping each low */
     uint64_t memory_total;
+    KYMO_ARRAY(struct kymo_cgroup_row) cgroups;
     KYMO_ARRAY(struct kymo_trend_row) trends; /* by growth; none if the time was narrowed */
     uint64_t trend_ns;                        /* how far back they go */
 };

@@ -109,3 +109,20 @@ def test_time_that_was_not_recorded_hides_no_deadlock():
     made.wait(11, 500 * MS, None, stack="pthread_mutex_lock\ntake_b")
     made.note(800 * MS, "source")
     assert "right (tid 11) of app still in pthread_mutex_lock < take_b" in why(made)
+
+
+def test_a_cgroups_kill_is_not_put_down_to_a_larger_neighbour():
+    made = app()
+    made.thread(20, "neighbour")
+    for time, ours, theirs in [(0, 1, 1), (MS, 38, 90)]:
+        made.memory(time, 10, ours << 10)
+        made.memory(time, 20, theirs << 10)
+    for path, used, limit in [("/db", 39, 40), ("/other", 90, 500)]:
+        for name, mib in [("current", used), ("max", limit)]:
+            made.count(MS, made.track(f"cgroup.memory.{name}", made.track(path), counter=True),
+                       mib << 20)
+    made.note(2 * MS, "trigger", name="oom", pid=10)
+    assert [line for line in why(made).splitlines() if "grew" in line or "limit" in line] == [
+        "app (pid 10), which was killed, grew: from 1.0 MiB to 38.0 MiB.",
+        "Cgroup /db used up to 39.0 MiB of its limit of 40.0 MiB."]
+    assert [row["cgroup"] for row in report("made.pftrace")["full_cgroups"]] == ["/db"]

@@ -311,14 +311,30 @@ static void print_next(const struct kymo_why *why, const struct kymo_subject *su
     kymo_sheet_end_row(sheet);
 }
 
+/* A process that grew and was killed tells more than one that grew further in another cgroup. */
+static const struct kymo_process_row *find_victim(const struct kymo_summary *summary)
+{
+    KYMO_ARRAY_FOREACH(trigger, &summary->triggers) {
+        if (strcmp(kymo_trace_text(&summary->trace, trigger->name), "oom") != 0)
+            continue;
+        KYMO_ARRAY_FOREACH(row, &summary->growers)
+            if ((*row)->process->pid == trigger->pid)
+                return *row;
+        break;
+    }
+    return NULL;
+}
+
 static void print_memory_answer(const struct kymo_summary *summary, struct kymo_sheet *sheet)
 {
     if (summary->growers.count) {
-        const struct kymo_process_row *row = summary->growers.items[0];
+        const struct kymo_process_row *victim = find_victim(summary);
+        const struct kymo_process_row *row = victim ? victim : summary->growers.items[0];
         kymo_sheet_gap(sheet);
         kymo_process_label(&summary->trace, row->process, &sheet->line);
-        kymo_sheet_say(sheet, " grew most: from %s to %s.", KYMO_SIZE(row->memory_first),
-                       KYMO_SIZE(row->memory_peak));
+        kymo_sheet_say(sheet, "%s grew%s: from %s to %s.", victim ? ", which was killed," : "",
+                       row == summary->growers.items[0] ? " most" : "",
+                       KYMO_SIZE(row->memory_first), KYMO_SIZE(row->memory_peak));
     }
     kymo_summary_print_memory(summary, sheet);
 }
