@@ -123,6 +123,15 @@ def test_a_cgroups_kill_is_not_put_down_to_a_larger_neighbour():
                        mib << 20)
     made.note(2 * MS, "trigger", name="oom", pid=10)
     assert [line for line in why(made).splitlines() if "grew" in line or "limit" in line] == [
-        "app (pid 10), which was killed, grew: from 1.0 MiB to 38.0 MiB.",
+        "app (pid 10), which was killed, grew: from 1.00 MiB to 38.0 MiB.",
         "Cgroup /db used up to 39.0 MiB of its limit of 40.0 MiB."]
     assert [row["cgroup"] for row in report("made.pftrace")["full_cgroups"]] == ["/db"]
+
+
+def test_several_dumps_are_explained_in_turn():
+    for name in "abc":
+        made = app()
+        made.span(10, name, 0, MS)
+        made.save(f"{name}.pftrace")
+    text = kymo("report", "--why", "a.pftrace", "b.pftrace", "c.pftrace").stdout
+    assert [line[1] for line in text.splitlines() if " took " in line] == ["a", "b", "c"]

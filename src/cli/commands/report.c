@@ -100,6 +100,8 @@ static struct kymo_error *report(const struct kymo_query *query, const char *spa
     return NULL;
 }
 
+#define LIKE_A_TRACE 3
+
 /* How much an operand looks like a trace. A program's name may be a file here too. */
 static int likeness(const char *operand)
 {
@@ -107,6 +109,15 @@ static int likeness(const char *operand)
     bool is_data =
         stat(operand, &status) == 0 && S_ISREG(status.st_mode) && !(status.st_mode & S_IXUSR);
     return 2 * is_data + (strstr(operand, "trace") != NULL);
+}
+
+/* As from a glob over a folder of dumps. */
+static bool are_several_traces(char **operands)
+{
+    size_t count = 0;
+    while (operands[count] && likeness(operands[count]) == LIKE_A_TRACE)
+        count++;
+    return count > 1 && !operands[count];
 }
 
 /* `--why SPAN TRACE` and `TRACE --why SPAN` both read well, so either order will do. */
@@ -130,7 +141,7 @@ static struct kymo_error *read_operands(char **operands, const char **path, cons
     return NULL;
 }
 
-static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
+static struct kymo_error *report_one(char **operands)
 {
     KYMO_AUTO(kymo_cli_query_deinit) struct kymo_cli_query query = { 0 };
     KYMO_AUTO(kymo_sheet_deinit)
@@ -147,6 +158,19 @@ static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
         return err;
     fputs(kymo_buffer_text(&sheet.text), stdout);
     return kymo_error_unless(!sheet.text.failed);
+}
+
+static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
+{
+    if (!asks_why || !are_several_traces(operands))
+        return report_one(operands);
+    struct kymo_error *err = NULL;
+    for (char **path = operands; !err && *path; path++) {
+        if (path != operands && !as_json)
+            putchar('\n');
+        err = report_one((char *[]){ *path, NULL });
+    }
+    return err;
 }
 
 const struct kymo_command kymo_command_report = {

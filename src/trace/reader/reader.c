@@ -296,7 +296,10 @@ struct kymo_error *kymo_trace_read(struct kymo_trace *trace, const char *path,
     trace->ending = reader.feed.file.ending;
     if (!err && handler && !trace->events && reader.known_packets <= trace->unknown_packets)
         err = kymo_error_format(
-            KYMO_ERROR_INVALID, "%s is not a Perfetto trace%s; make one with `kymo record`", path,
+            KYMO_ERROR_INVALID,
+            "%s is not a Perfetto trace%s; make one with `kymo record`, or from a perf.data with "
+            "`kymo import`",
+            path,
             trace->ending == KYMO_TRACE_TRUNCATED ? ", or is cut short in its first packet" : "");
     return err;
 }
