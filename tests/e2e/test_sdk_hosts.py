@@ -255,3 +255,33 @@ def test_a_trigger_before_a_machine_wide_recorder_answers(guest):
     dump, = guest.folder.glob("dumps/*.pftrace")
     assert Trace(dump).assert_healthy().value(
         "select count(*) as n from args where string_value like '% (pid %): too-soon'") == 1
+
+
+def test_exit_unloads_a_library_in_the_middle_of_an_event():
+    build(C[0], "library.so", """
+        #include <pthread.h>
+        #include <stdio.h>
+        #include <stdlib.h>
+        static pthread_t thread;
+        static pthread_barrier_t barrier;
+        /* libkymo asks for the thread's name as it writes its first event. */
+        int prctl(int option, ...) {
+            pthread_barrier_wait(&barrier);
+            pthread_barrier_wait(&barrier);
+            return option;
+        }
+        static void *work(void *nothing) { KYMO_INSTANT("held up"); return nothing; }
+        /* Registered before main(), this runs after every destructor. */
+        static void finish(int status, void *word) {
+            pthread_barrier_wait(&barrier);
+            pthread_join(thread, NULL);
+            printf("%s %d %d", (char *)word, status, kymo_enabled(NULL));
+        }
+        __attribute__((constructor)) static void begin(void) {
+            on_exit(finish, "finished");
+            pthread_barrier_init(&barrier, NULL, 2);
+            pthread_create(&thread, NULL, work, NULL);
+            pthread_barrier_wait(&barrier);
+        }""", "-shared", "-fPIC", "-D_GNU_SOURCE")
+    build(C[0], "host", "int main(void) {}", "-Wl,--no-as-needed", "./library.so")
+    assert spans("./host").result.stdout == "finished 0 0"
