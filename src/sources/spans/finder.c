@@ -2,11 +2,9 @@
 
 #include <event2/event.h>
 #include <fcntl.h>
-#include <stdio.h>
 
 #include "base/proc.h"
 #include "recorder/foreign.h"
-#include "recorder/mark.h"
 #include "sources/spans/sockets.h"
 
 enum {
@@ -92,20 +90,11 @@ static void note_late(struct kymo_finder *finder, const struct kymo_process *pro
 /* The program may be gone by now. Its hello shows that it ran while this recorder did. */
 static void take_early_trigger(struct kymo_finder *finder, const struct kymo_producer *producer)
 {
-    const struct kymo_rule *rule =
-        kymo_rules_find(kymo_recorder_rules(finder->recorder), KYMO_RULE_APP);
-    if (!rule || !kymo_early_trigger_take(producer->control))
+    if (!kymo_early_trigger_take(producer->control))
         return;
-    const char *name = kymo_process_name(producer->process);
-    char reason[KYMO_EARLY_REASON_SIZE + 1] = "", detail[KYMO_DETAIL_MAX];
-    memcpy(reason, producer->control->early_reason, KYMO_EARLY_REASON_SIZE);
-    snprintf(detail, sizeof(detail), "%s (pid %d): %s", *name ? name : "a program", producer->pid,
-             reason);
-    kymo_recorder_fire(finder->recorder, &(struct kymo_trigger){ .rule = rule,
-                                                                 .time_ns = kymo_clock_now(),
-                                                                 .user = producer->user,
-                                                                 .pid = producer->pid,
-                                                                 .detail = detail });
+    char reason[KYMO_EARLY_REASON_SIZE];
+    memcpy(reason, producer->control->early_reason, sizeof(reason));
+    kymo_producer_fire(producer, finder->recorder, 0, kymo_clock_now(), reason, sizeof(reason));
 }
 
 static void adopt(struct kymo_finder *finder, struct kymo_producer *producer, bool said_hello)

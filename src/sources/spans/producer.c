@@ -131,3 +131,21 @@ void kymo_producer_destroy(struct kymo_producer *producer)
     free(producer->known_sites.items);
     free(producer);
 }
+
+void kymo_producer_fire(const struct kymo_producer *producer, struct kymo_recorder *recorder,
+                        pid_t tid, uint64_t time_ns, const char *reason, size_t reason_size)
+{
+    const struct kymo_rule *rule = kymo_rules_find(kymo_recorder_rules(recorder), KYMO_RULE_APP);
+    if (!rule)
+        return;
+    const char *name = kymo_process_name(producer->process);
+    char detail[400];
+    snprintf(detail, sizeof(detail), "%s (pid %d): %.*s", *name ? name : "a program", producer->pid,
+             (int)reason_size, reason);
+    kymo_recorder_fire(recorder, &(struct kymo_trigger){ .rule = rule,
+                                                         .time_ns = time_ns,
+                                                         .user = producer->user,
+                                                         .pid = producer->pid,
+                                                         .tid = tid,
+                                                         .detail = detail });
+}

@@ -75,6 +75,10 @@ void kymo_producer_shut(struct kymo_producer *producer);
 
 void kymo_producer_destroy(struct kymo_producer *producer);
 
+/* Fires the `app` rule, if there is one, for a call of kymo_trigger(). `tid` may be 0. */
+void kymo_producer_fire(const struct kymo_producer *producer, struct kymo_recorder *recorder,
+                        pid_t tid, uint64_t time_ns, const char *reason, size_t reason_size);
+
 /* In drain.c, for the drain thread: */
 
 struct kymo_span_piece;

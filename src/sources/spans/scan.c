@@ -1,7 +1,5 @@
 #include "sources/spans/scan.h"
 
-#include <stdio.h>
-
 #include "base/shortage.h"
 
 /* Stands for a begin that was dropped. No program writes a hidden begin with a site. */
@@ -222,22 +220,10 @@ static bool take_thread(struct scan *scan, const uint64_t *record, bool is_new)
 
 static void take_trigger(struct scan *scan, const uint64_t *record)
 {
-    struct kymo_recorder *recorder = scan->reducer->source->recorder;
-    const struct kymo_rule *rule = kymo_rules_find(kymo_recorder_rules(recorder), KYMO_RULE_APP);
-    scan->block->block.events++;
-    if (!rule)
-        return;
     struct kymo_text reason = kymo_note_text(record);
-    char detail[400];
-    snprintf(detail, sizeof(detail), "%s (pid %d): %.*s",
-             kymo_process_name(scan->producer->process), scan->producer->pid, (int)reason.size,
-             (const char *)reason.bytes);
-    kymo_recorder_fire(recorder, &(struct kymo_trigger){ .rule = rule,
-                                                         .time_ns = time_of(scan),
-                                                         .user = scan->producer->user,
-                                                         .pid = scan->producer->pid,
-                                                         .tid = kymo_lane_tid(scan->lane),
-                                                         .detail = detail });
+    scan->block->block.events++;
+    kymo_producer_fire(scan->producer, scan->reducer->source->recorder, kymo_lane_tid(scan->lane),
+                       time_of(scan), (const char *)reason.bytes, reason.size);
 }
 
 /* A wider target holds programs that are no family of this one. */
