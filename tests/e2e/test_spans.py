@@ -475,7 +475,7 @@ def test_a_span_that_never_ends_is_slow(verb):
     trace = saved(puppet)
     assert argument(trace, "trigger", "subject") == "stuck"
     fired = trace.value("select ts from slice where name = 'trigger'")
-    assert fired - argument(trace, "stuck", "kymo_began_ns") == 600_000_000
+    assert fired - trace.value("select ts from slice where name = 'stuck' and dur < 0") == 600e6
 
 
 def test_a_span_that_ends_late_is_slow():
