@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from harness import kymo, need_root
+from harness import kymo, need_root, wait_until
 from limits_support import cap_running, capped, capped_daemon, loop_held, numbered, recorded
 from perf_support import WORKLOAD
 from perfetto_mock import (CLEAR, FLUSH, MEMORY, Producer, Writer, fields, now, pb, plain_instant,
@@ -245,15 +245,18 @@ def under_interned_names(writer, count, time_ns):
 @pytest.mark.parametrize("begin, limit", [
     (on_tracks, 65536), (on_one_track, 512), (under_interned_names, 512)])
 def test_spans_that_slow_watches(begin, limit):
-    watch, producer = watching("--on=slow=request:1s")
+    watch, producer = watching("--on=slow=request:1s", "--cooldown=0")
     writer = Writer(producer)
     begin(writer, limit + 1, now() - 2000 * MS)
     writer.commit()
     producer.sync()
-    kymo("snap", "--dir=dumps")
-    rules = json.loads(kymo("status", "--json", "--dir=dumps").stdout)["triggers"]
-    assert sum(rule["fired"] + rule["suppressed"] for rule in rules
-               if rule["name"].startswith("slow")) == limit
+
+    def hits():
+        rules = json.loads(kymo("status", "--json", "--dir=dumps").stdout)["triggers"]
+        return sum(rule["fired"] + rule["suppressed"] for rule in rules)
+
+    wait_until(lambda: hits() >= limit, "the spans to be found slow")
+    assert hits() == limit
     assert watch.end().summary["perfetto"] == (limit + 1, 0)
 
 

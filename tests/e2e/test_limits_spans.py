@@ -145,10 +145,11 @@ def test_processes_of_one_user():
     """They take 1.6 TiB of kymo's address space, so the cap is on its heap."""
     need(resource.getrlimit(resource.RLIMIT_NOFILE)[1] >= 17000, "needs a `ulimit -Hn` of 17,000")
     recorder = start("prlimit", f"--data={1 << 30}", "--nofile=17000", program("kymo"), "record",
-                     *SPANS, "--", program("limits-reach"), "processes", 1024, stdin=PIPE)
-    for batches in range(1, 17):
+                     *SPANS, "--", program("limits-reach"), "processes", 128, stdin=PIPE)
+    # One that found the recorder's socket full would have to be alive to be found later.
+    for batches in range(1, 129):
         recorder.send("\n")
-        wait_until(lambda: len(os.listdir(f"/proc/{recorder.pid}/fd")) > 1024 * batches, "a batch")
+        wait_until(lambda: len(os.listdir(f"/proc/{recorder.pid}/fd")) > 128 * batches, "a batch")
     recorder.send("x")
     result = recorder.wait()
     # The parent is one of them, and writes nothing.
