@@ -1,9 +1,7 @@
 #include "trace/writer.h"
 
 #include <assert.h>
-#include <fcntl.h>
 #include <libdeflate.h>
-#include <sys/stat.h>
 #include <zstd.h>
 
 #include "base/cursor.h"
@@ -13,8 +11,6 @@
 enum {
     COMPRESSION_LEVEL = 1
 };
-
-#define ALLOCATE_AHEAD_MAX ((off_t)(8 * KYMO_MIB))
 
 struct kymo_error *kymo_writer_init(struct kymo_writer *writer, int fd, const char *name,
                                     enum kymo_compression compression)
@@ -95,26 +91,6 @@ static size_t fitting_size(const struct kymo_buffer *batch, size_t room)
     return size;
 }
 
-/*
- * A third of the kernel's time for a write goes to finding room for each block in turn, which
- * matters to a flood of uncompressed packets. Nothing depends on whether this works.
- */
-static void allocate_ahead(struct kymo_writer *writer, off_t offset, size_t size)
-{
-    if (size < KYMO_WRITER_BATCH || offset + (off_t)size <= writer->allocated)
-        return;
-    writer->allocated = offset + (off_t)size + KYMO_MIN(offset, ALLOCATE_AHEAD_MAX);
-    fallocate(writer->fd, FALLOC_FL_KEEP_SIZE, offset, writer->allocated - offset);
-}
-
-static void free_allocated(struct kymo_writer *writer)
-{
-    struct stat status;
-    if (writer->allocated && fstat(writer->fd, &status) == 0 &&
-        ftruncate(writer->fd, status.st_size) == 0)
-        writer->allocated = 0;
-}
-
 /* False, with errno set, on failure. */
 static bool write_whole(const struct kymo_writer *writer, const struct kymo_buffer *batch)
 {
@@ -138,7 +114,6 @@ static struct kymo_error *put(struct kymo_writer *writer, struct kymo_buffer *ba
     if (is_full)
         batch->size = fitting_size(batch, writer->limit - writer->bytes_written);
     off_t whole = lseek(writer->fd, 0, SEEK_CUR);
-    allocate_ahead(writer, whole, batch->size);
     if (write_whole(writer, batch)) {
         writer->bytes_written += batch->size;
         return is_full ? kymo_error_format(KYMO_ERROR_LIMIT, "%s is full", writer->name) : NULL;
@@ -173,18 +148,12 @@ void kymo_writer_emit(struct kymo_writer *writer)
     writer->packets.size = 0;
 }
 
-static struct kymo_error *failure_of(const struct kymo_writer *writer)
-{
-    if (!writer->failure)
-        return NULL;
-    return kymo_error_format(writer->failure->code, "%s", writer->failure->message);
-}
-
 struct kymo_error *kymo_writer_flush(struct kymo_writer *writer)
 {
     kymo_writer_emit(writer);
-    free_allocated(writer);
-    return failure_of(writer);
+    if (!writer->failure)
+        return NULL;
+    return kymo_error_format(writer->failure->code, "%s", writer->failure->message);
 }
 
 struct kymo_error *kymo_writer_put_batches(struct kymo_writer *writer, struct kymo_buffer *batches)
@@ -193,7 +162,7 @@ struct kymo_error *kymo_writer_put_batches(struct kymo_writer *writer, struct ky
     kymo_writer_emit(writer);
     if (!writer->failure)
         writer->failure = put(writer, batches);
-    return failure_of(writer);
+    return kymo_writer_flush(writer);
 }
 
 struct kymo_text kymo_writer_mend_text(struct kymo_writer *writer, struct kymo_text text)

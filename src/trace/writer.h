@@ -42,7 +42,6 @@ struct kymo_writer {
     /* The rest is private. */
     int fd;
     const char *name;
-    off_t allocated; /* the end of the disk space that was taken ahead, or 0 */
     struct libdeflate_compressor *deflate;
     struct ZSTD_CCtx_s *zstd;
     struct kymo_buffer filtered, compressed, mended;
@@ -64,10 +63,10 @@ static inline void kymo_writer_commit(struct kymo_writer *writer)
         kymo_writer_emit(writer);
 }
 
-/* Writes what has gathered, frees disk space that was taken ahead, and reports any failure. */
+/* Writes what has gathered, and reports any failure so far. */
 struct kymo_error *kymo_writer_flush(struct kymo_writer *writer);
 
-/* Writes what has gathered, then what another writer has `kept`. Not for one with a filter. */
+/* Like a flush, but then writes what another writer has `kept`. Not for a writer with a filter. */
 struct kymo_error *kymo_writer_put_batches(struct kymo_writer *writer, struct kymo_buffer *batches);
 
 /* For an encoder whose own allocation failed: the trace would be wrong from here on. */
