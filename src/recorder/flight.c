@@ -177,7 +177,7 @@ static void join_window(struct kymo_flight *flight, const struct kymo_trigger *t
     window->to_ns = KYMO_MAX(window->to_ns, trigger->time_ns + flight->options.after_ns);
 }
 
-static uint64_t fire(struct kymo_sink *sink, const struct kymo_trigger *reported)
+static bool fire(struct kymo_sink *sink, const struct kymo_trigger *reported)
 {
     struct kymo_flight *flight = flight_of(sink);
     struct kymo_trigger trigger = *reported;
@@ -189,7 +189,7 @@ static uint64_t fire(struct kymo_sink *sink, const struct kymo_trigger *reported
     if (trigger.goes_on && !flight->open.number) {
         uint64_t cooled_ns = kymo_cooldowns_end_ns(&flight->cooldowns, rule, &trigger);
         if (cooled_ns > now_ns)
-            return cooled_ns;
+            return false;
         trigger.time_ns = KYMO_MAX(trigger.time_ns, cooled_ns);
     }
     uint64_t dump = flight->windows + !flight->open.number, suppressed;
@@ -197,7 +197,7 @@ static uint64_t fire(struct kymo_sink *sink, const struct kymo_trigger *reported
                                                      flight->open.number, &suppressed);
     flight->rule_counts[rule].suppressed += trigger.repeats + (verdict == KYMO_VERDICT_SUPPRESS);
     if (verdict == KYMO_VERDICT_SUPPRESS)
-        return 0;
+        return true;
     flight->rule_counts[rule].marked++;
 
     if (!flight->open.number)
@@ -211,7 +211,7 @@ static uint64_t fire(struct kymo_sink *sink, const struct kymo_trigger *reported
     else if (mark && !KYMO_ARRAY_PUSH(&flight->open.marks, mark))
         kymo_block_unref(mark);
     advance(flight);
-    return 0;
+    return true;
 }
 
 static void add(struct kymo_sink *sink, struct kymo_block *block, uint64_t watermark_ns)

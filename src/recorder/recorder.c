@@ -268,10 +268,10 @@ void kymo_recorder_note(struct kymo_recorder *recorder, const char *format, ...)
     }
 }
 
-uint64_t kymo_recorder_fire(struct kymo_recorder *recorder, const struct kymo_trigger *trigger)
+bool kymo_recorder_fire(struct kymo_recorder *recorder, const struct kymo_trigger *trigger)
 {
     struct kymo_sink *sink = recorder->sink;
-    return sink && sink->fire ? sink->fire(sink, trigger) : 0;
+    return !sink || !sink->fire || sink->fire(sink, trigger);
 }
 
 struct kymo_rules *kymo_recorder_rules(struct kymo_recorder *recorder)

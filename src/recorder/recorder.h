@@ -19,7 +19,7 @@ struct kymo_sink {
      */
     uint64_t (*flushed)(struct kymo_sink *sink, enum kymo_flush flush, uint64_t time_ns);
     /* Optional: see kymo_recorder_fire(). */
-    uint64_t (*fire)(struct kymo_sink *sink, const struct kymo_trigger *trigger);
+    bool (*fire)(struct kymo_sink *sink, const struct kymo_trigger *trigger);
 };
 
 /* All of it is borrowed. */
@@ -63,7 +63,6 @@ const struct kymo_source_type *kymo_recorder_source_type(const struct kymo_recor
 /* What that source has published. */
 struct kymo_counts kymo_recorder_counts(const struct kymo_recorder *recorder, unsigned index);
 
-/* When the recorder was created: no source has seen anything earlier. */
 /* When the first source was started. Creating them takes long, and records nothing. */
 uint64_t kymo_recorder_start_ns(const struct kymo_recorder *recorder);
 

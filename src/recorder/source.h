@@ -81,10 +81,10 @@ void kymo_recorder_note(struct kymo_recorder *recorder, const char *format, ...)
 struct kymo_rules *kymo_recorder_rules(struct kymo_recorder *recorder);
 
 /*
- * Reports that a condition was met. Cheap enough to call for every hit. Returns 0, unless the hit
- * `goes_on` and met a cooldown: then it is to be reported again, from that time or when it ends.
+ * Reports that a condition was met. Cheap enough to call for every hit. False if the hit `goes_on`
+ * and met a cooldown: then it is to be reported again, until it is taken or has ended.
  */
-uint64_t kymo_recorder_fire(struct kymo_recorder *recorder, const struct kymo_trigger *trigger);
+bool kymo_recorder_fire(struct kymo_recorder *recorder, const struct kymo_trigger *trigger);
 
 /* Passes a request to pause or resume on to every source. */
 void kymo_recorder_pause(struct kymo_recorder *recorder, bool paused, uint64_t time_ns);

@@ -110,6 +110,14 @@ def test_a_wait_that_meets_a_cooldown_fires_as_that_ends():
     assert "dumps: 2 saved" in recorder.stop(status=143).stderr
 
 
+def test_one_rules_cooldown_holds_back_no_other():
+    recorder = start(program("kymo"), *watch(
+        "--on", "blocked=sleep:100ms", "--on", "blocked=sleep:3s", "--cooldown", "1h",
+        "--after", "0", "--", "sh", "-c", "sleep 1; exec sleep 600"))
+    recorder.wait_for(r"kymo: saved .* was blocked for ([3-9]|\d\d)\.\d+ s")
+    assert "dumps: 2 saved" in recorder.stop(status=143).stderr
+
+
 def test_a_rule_matches_a_name_that_the_kernel_has_cut():
     for name in ("a-very-long-program", "a-very-long-"):
         Path(name).symlink_to(shutil.which("sleep"))

@@ -124,7 +124,7 @@ static void fire_if_slow(struct kymo_slow_packets *slow, struct open_span *span,
         .detail = detail,
         .goes_on = goes_on,
     };
-    if (!kymo_recorder_fire(slow->recorder, &trigger))
+    if (kymo_recorder_fire(slow->recorder, &trigger))
         span->rule = NULL;
 }
 

@@ -7,6 +7,9 @@
 #include "recorder/catalog.h"
 #include "recorder/queries.h"
 
+/* A retry reads /proc, and a cooldown lasts for a minute. */
+#define RETRY_NS KYMO_SECOND
+
 enum activity {
     RUNNING,
     RUNNABLE,
@@ -36,7 +39,8 @@ struct stint {
     enum activity activity;
     uint64_t since_ns;
     uint64_t judged;   /* a bit for each rule that has been applied to it */
-    uint64_t retry_ns; /* when a cooldown that it met ends */
+    uint64_t deferred; /* likewise, those that met a cooldown and are not tried before `retry_ns` */
+    uint64_t retry_ns;
 };
 
 struct thread {
@@ -236,12 +240,12 @@ static struct kymo_thread *subject_of(struct kymo_wait_rules *waits, const struc
 }
 
 /* Returns what kymo_recorder_fire() does. */
-static uint64_t fire(struct kymo_wait_rules *waits, const struct kymo_rule *rule, pid_t tid,
-                     const struct stint *wait, uint64_t until_ns, bool is_unfinished)
+static bool fire(struct kymo_wait_rules *waits, const struct kymo_rule *rule, pid_t tid,
+                 const struct stint *wait, uint64_t until_ns, bool is_unfinished)
 {
     struct kymo_thread *thread = subject_of(waits, rule, tid, until_ns);
     if (!thread)
-        return 0;
+        return true;
     const struct kymo_process *process = kymo_thread_process(thread);
     char detail[128];
     snprintf(detail, sizeof(detail), "%s (tid %d) %s for %s", kymo_thread_name(thread), tid,
@@ -276,20 +280,23 @@ static bool is_due(struct kymo_wait_rules *waits, const struct kymo_rule *rule,
 {
     return activity_of(rule) == stint->activity &&
            rule->duration_ns <= until_ns - stint->since_ns &&
-           !(stint->judged & bit_of(waits, rule));
+           !((stint->judged | stint->deferred) & bit_of(waits, rule));
 }
 
 static void judge(struct kymo_wait_rules *waits, pid_t tid, struct stint *stint, uint64_t until_ns,
                   bool is_unfinished)
 {
+    if (!is_unfinished)
+        stint->deferred = 0;
     KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder)) {
         if (!is_due(waits, rule, stint, until_ns))
             continue;
-        uint64_t retry_ns = fire(waits, rule, tid, stint, until_ns, is_unfinished);
-        if (retry_ns)
-            stint->retry_ns = retry_ns;
-        else
+        if (fire(waits, rule, tid, stint, until_ns, is_unfinished)) {
             stint->judged |= bit_of(waits, rule);
+        } else {
+            stint->deferred |= bit_of(waits, rule);
+            stint->retry_ns = until_ns + RETRY_NS;
+        }
     }
 }
 
@@ -394,8 +401,10 @@ static bool goes_on(pid_t tid, struct thread *thread, enum activity activity)
 static void judge_unfinished(struct kymo_wait_rules *waits, pid_t tid, struct thread *thread,
                              struct stint *stint, uint64_t now_ns)
 {
-    if (!is_long(waits, stint, now_ns) || now_ns < stint->retry_ns)
+    if (!is_long(waits, stint, now_ns))
         return;
+    if (now_ns >= stint->retry_ns)
+        stint->deferred = 0;
     bool would_fire = false;
     KYMO_ARRAY_FOREACH(rule, kymo_recorder_rules(waits->recorder))
         would_fire |= is_due(waits, rule, stint, now_ns) && subject_of(waits, rule, tid, now_ns);

@@ -73,5 +73,5 @@ bool kymo_slow_check(struct kymo_reducer *reducer, const struct kymo_producer *p
         .detail = detail,
         .goes_on = goes_on,
     };
-    return !kymo_recorder_fire(reducer->source->recorder, &trigger);
+    return kymo_recorder_fire(reducer->source->recorder, &trigger);
 }

@@ -23,10 +23,10 @@ static void add(struct kymo_sink *sink, struct kymo_block *block, KYMO_UNUSED ui
     kymo_block_unref(block);
 }
 
-static uint64_t fire(KYMO_UNUSED struct kymo_sink *sink, const struct kymo_trigger *trigger)
+static bool fire(KYMO_UNUSED struct kymo_sink *sink, const struct kymo_trigger *trigger)
 {
     CHECK(trigger->rule && strlen(trigger->detail));
-    return 0;
+    return true;
 }
 
 void fuzz_stage_init(struct fuzz_stage *stage, const char *const *rules)

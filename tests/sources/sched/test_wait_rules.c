@@ -35,10 +35,10 @@ struct counter {
     unsigned fired;
 };
 
-static uint64_t count(struct kymo_sink *sink, KYMO_UNUSED const struct kymo_trigger *trigger)
+static bool count(struct kymo_sink *sink, KYMO_UNUSED const struct kymo_trigger *trigger)
 {
     KYMO_CONTAINER_OF(sink, struct counter, sink)->fired++;
-    return 0;
+    return true;
 }
 
 static void take_step(struct kymo_wait_rules *waits, pid_t tid, uint64_t time_ns,
