@@ -78,7 +78,8 @@ static uint64_t size_of_dump(const struct kymo_dump_folder *folder, const char *
     char head[sizeof(stamp)];
     if (read(fd, head, sizeof(head)) != sizeof(head) || memcmp(head, &stamp, sizeof(head)) != 0)
         return 0;
-    *in_use = flock(fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK;
+    struct flock lock = { .l_type = F_WRLCK };
+    *in_use = fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
     return (uint64_t)status.st_size;
 }
 
@@ -325,7 +326,8 @@ void kymo_dump_folder_deinit(struct kymo_dump_folder *folder)
 int kymo_dump_folder_hold(const struct kymo_dump_folder *folder)
 {
     int fd = open_saved(folder, folder->name);
-    flock(fd, LOCK_SH | LOCK_NB);
+    /* Not flock(), which the hook may use itself. */
+    fcntl(fd, F_OFD_SETLK, &(struct flock){ .l_type = F_RDLCK });
     return fd;
 }
 

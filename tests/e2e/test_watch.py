@@ -171,7 +171,7 @@ def test_a_crash_of_the_command_is_marked_once(sources):
 
 
 def test_a_dump_stays_until_its_hook_has_ended():
-    hook = script('until [ -e go ]; do sleep 0.01; done; test -s "$1" && echo whole')
+    hook = script('until [ -e go ]; do sleep 0.01; done; flock "$1" test -s "$1" && echo whole')
     watch = Watch("--max-disk=1", "--on-dump", hook)
     watch.snap()
     watch.snap()
