@@ -10,7 +10,7 @@ static struct kymo_served *find(const struct kymo_consumer *consumer, uint64_t i
 {
     KYMO_ARRAY_FOREACH(served, &consumer->service->sessions) {
         const char *its_name = (*served)->tracing->config->unique_session_name;
-        if (!(*served)->is_clone && kymo_consumer_sees(consumer, *served) &&
+        if (!(*served)->origin && kymo_consumer_sees(consumer, *served) &&
             (id ? (*served)->id == id : its_name && !strcmp(its_name, name)))
             return *served;
     }

@@ -75,7 +75,7 @@ static void send_session(struct kymo_ipc_call call, const struct kymo_served *se
     Kymo__Cp__State__Session entry = KYMO__CP__STATE__SESSION__INIT;
     entry.id = served->id;
     entry.user = (int32_t)served->user;
-    entry.state = kymo_ipc_text(served->is_clone ? "CLONED_READ_ONLY" : stages[tracing->stage]);
+    entry.state = kymo_ipc_text(served->origin ? "CLONED_READ_ONLY" : stages[tracing->stage]);
     entry.name = config->unique_session_name;
     entry.buffer_sizes_kb = sizes_kb;
     entry.n_buffer_sizes_kb = config->n_buffers;

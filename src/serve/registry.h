@@ -37,7 +37,7 @@ struct kymo_served {
     char *key; /* while detached */
     uint64_t id;
     uid_t user;
-    bool is_clone;
+    uint64_t origin; /* of a clone, the id of its session; else 0 */
     struct kymo_destination destination;
     int fd;                /* of write_into_file, or -1 */
     int fd_flags;          /* as the client had them */

@@ -156,9 +156,14 @@ static uint64_t snapshot_room(const Kymo__Tc__TraceConfig *config)
     return snaps ? kymo_config_memory(config) : 0;
 }
 
-static uint64_t session_room(const Kymo__Tc__TraceConfig *config)
+/* What a session's clones have not taken of that. */
+static uint64_t unspent_room(const struct kymo_served *origin)
 {
-    return kymo_config_memory(config) + snapshot_room(config);
+    uint64_t room = snapshot_room(origin->tracing->config);
+    KYMO_ARRAY_FOREACH(served, &origin->service->sessions)
+        if ((*served)->origin == origin->id)
+            room -= KYMO_MIN(room, kymo_store_bytes(&(*served)->tracing->store));
+    return room;
 }
 
 /* `set_aside` is what a session has already been charged for this. */
@@ -173,8 +178,8 @@ static struct kymo_error *check_room(const struct kymo_service *service, uint64_
     uint64_t used = 0, most = service->options.memory + set_aside;
     KYMO_ARRAY_FOREACH(served, &service->sessions) {
         const struct kymo_tracing *tracing = (*served)->tracing;
-        used +=
-            (*served)->is_clone ? kymo_store_bytes(&tracing->store) : session_room(tracing->config);
+        used += (*served)->origin ? kymo_store_bytes(&tracing->store)
+                                  : kymo_config_memory(tracing->config) + unspent_room(*served);
     }
     uint64_t left = most - KYMO_MIN(used, most);
     if (needed > left)
@@ -190,7 +195,7 @@ static struct kymo_error *check_name(const struct kymo_service *service, const c
     KYMO_ARRAY_FOREACH(served, &service->sessions) {
         const char *other = (*served)->tracing->config->unique_session_name;
         bool is_leaving = !(*served)->consumer && !(*served)->key;
-        if (name && *name && other && !(*served)->is_clone && !is_leaving && !strcmp(name, other))
+        if (name && *name && other && !(*served)->origin && !is_leaving && !strcmp(name, other))
             return kymo_error_format(KYMO_ERROR_INVALID,
                                      "a session named %s exists already; end it, or choose another "
                                      "unique_session_name",
@@ -245,7 +250,8 @@ struct kymo_error *kymo_served_create(struct kymo_consumer *consumer, Kymo__Tc__
                                       int fd)
 {
     struct kymo_error *err =
-        kymo_config_check(config) ?: check_room(consumer->service, session_room(config), 0);
+        kymo_config_check(config)
+            ?: check_room(consumer->service, kymo_config_memory(config) + snapshot_room(config), 0);
     err = err ?: check_name(consumer->service, config->unique_session_name);
     err = err ?: choose_file(consumer, config, &fd);
     struct kymo_tracing_options options;
@@ -262,13 +268,13 @@ struct kymo_error *kymo_served_create(struct kymo_consumer *consumer, Kymo__Tc__
 
 struct kymo_error *kymo_served_clone(struct kymo_consumer *consumer, const struct kymo_served *from)
 {
-    struct kymo_error *err = check_room(consumer->service, kymo_store_bytes(&from->tracing->store),
-                                        snapshot_room(from->tracing->config));
+    struct kymo_error *err =
+        check_room(consumer->service, kymo_store_bytes(&from->tracing->store), unspent_room(from));
     struct kymo_tracing_options options;
     struct kymo_served *served = err ? NULL : prepare(consumer, &options);
     if (!served)
         return err ?: kymo_error_no_memory();
-    served->is_clone = true;
+    served->origin = from->id;
     return enter(served, kymo_tracing_clone(from->tracing, &options, &served->tracing));
 }
 
