@@ -52,6 +52,12 @@ static bool is_about(const struct kymo_trigger_row *trigger, const struct kymo_t
     return thread && thread->tid == (trigger->tid ? trigger->tid : trigger->pid);
 }
 
+static bool is_named(const struct kymo_summary *summary, const struct kymo_trigger_row *trigger,
+                     const char *name)
+{
+    return strcmp(kymo_trace_text(&summary->trace, trigger->name), name) == 0;
+}
+
 static bool spans_trigger(struct kymo_occurrence occurrence, const struct kymo_trigger_row *trigger)
 {
     return occurrence.begin_ns <= trigger->time_ns &&
@@ -74,12 +80,14 @@ void kymo_collect_hit_span(struct kymo_summary *summary, const struct kymo_slice
     struct kymo_occurrence occurrence = { span->track, span->begin_ns, span->end_ns,
                                           span->finished };
     const struct kymo_trace_thread *thread = span->track->home->thread;
+    const struct kymo_trace_process *process = kymo_track_process(span->track);
     KYMO_ARRAY_FOREACH_FIRST(trigger, &summary->triggers, FOLLOWED) {
-        if (!spans_trigger(occurrence, trigger) || (thread && !is_about(trigger, thread)))
+        bool is_its = thread ? is_about(trigger, thread) : !process || process->pid == trigger->pid;
+        if (!is_its || !spans_trigger(occurrence, trigger))
             continue;
         if (thread)
             note_open_span(trigger, span);
-        if (span->name == trigger->subject &&
+        if (span->name == trigger->subject && is_named(summary, trigger, "slow") &&
             kymo_occurrence_length(&occurrence) > kymo_occurrence_length(&trigger->hit))
             trigger->hit = occurrence;
     }
@@ -91,6 +99,6 @@ void kymo_collect_hit(struct kymo_summary *summary, const char *name,
     struct kymo_occurrence occurrence = { NULL, begin_ns, end_ns, true };
     KYMO_ARRAY_FOREACH_FIRST(trigger, &summary->triggers, FOLLOWED)
         if (is_about(trigger, thread) && spans_trigger(occurrence, trigger) &&
-            strcmp(kymo_trace_text(&summary->trace, trigger->name), name) == 0)
+            is_named(summary, trigger, name))
             trigger->hit = occurrence;
 }

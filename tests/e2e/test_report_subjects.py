@@ -53,6 +53,8 @@ def test_the_time_that_fired_is_explained_beside_longer_ones(name):
         else:
             made.switch(begin * MS, 0, 0, *[PREEMPTED] * (name == "runnable"))
             made.switch(end * MS, 0, 10)
+    if name != "slow":
+        made.span(10, "request", 0, 3000 * MS)  # the name of the rule's thread, as it happens
     made.note(2100 * MS, "trigger", name=name, subject="request", pid=10, tid=10)
     account, _ = explain(made.save())
     assert (account["begin_ns"], account["duration_ns"]) == (START + 2000 * MS, 200 * MS)
