@@ -1,5 +1,7 @@
 """`kymo report --why` picks the right thing to explain, however its thread or process ends."""
 
+from pathlib import Path
+
 import pytest
 from harness import kymo, need_root
 from report_support import DEAD, END, MS, PREEMPTED, START, MadeTrace, explain, report
@@ -135,5 +137,7 @@ def test_several_dumps_are_explained_in_turn():
         made = app()
         made.span(10, name, 0, MS)
         made.save(f"{name}.pftrace")
-    text = kymo("report", "--why", "a.pftrace", "b.pftrace", "c.pftrace").stdout
+    Path("empty.pftrace").touch()
+    text = kymo("report", "--why", "a.pftrace", "empty.pftrace", "b.pftrace", "c.pftrace",
+                status=125).stdout
     assert [line[1] for line in text.splitlines() if " took " in line] == ["a", "b", "c"]

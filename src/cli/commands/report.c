@@ -160,17 +160,21 @@ static struct kymo_error *report_one(char **operands)
     return kymo_error_unless(!sheet.text.failed);
 }
 
-static struct kymo_error *run(char **operands, KYMO_UNUSED int *status)
+static struct kymo_error *run(char **operands, int *status)
 {
     if (!asks_why || !are_several_traces(operands))
         return report_one(operands);
-    struct kymo_error *err = NULL;
-    for (char **path = operands; !err && *path; path++) {
+    for (char **path = operands; *path; path++) {
         if (path != operands && !as_json)
             putchar('\n');
-        err = report_one((char *[]){ *path, NULL });
+        struct kymo_error *err = report_one((char *[]){ *path, NULL });
+        if (err) {
+            kymo_say("%s", err->message);
+            *status = KYMO_EXIT_FAILURE;
+        }
+        kymo_error_destroy(err);
     }
-    return err;
+    return NULL;
 }
 
 const struct kymo_command kymo_command_report = {
