@@ -281,7 +281,8 @@ void kymo_encode_records(struct kymo_span_encoder *encoder, struct kymo_shown_la
         while (record < end && pen.at < pen.limit) {
             uint32_t head = (uint32_t)*record;
             uint64_t ticks = base + (*record >> 32), time_ns = kymo_line_time(&line, ticks);
-            if (KYMO_UNLIKELY(ticks - line.ticks >= line.length || time_ns > block->ceiling_ns)) {
+            if (KYMO_UNLIKELY(ticks - line.ticks >= line.length || time_ns < block->floor_ns ||
+                              time_ns > block->ceiling_ns)) {
                 line = line_at(block, ticks);
                 time_ns = kymo_span_block_time(block, ticks);
             }
