@@ -1,15 +1,9 @@
-/* The recorder's threads, and how they wake the loop. */
+/* The loop, and how the recorder's threads wake it. */
 #pragma once
 
-#include <pthread.h>
-
-#include "base/error.h"
+#include "base/thread.h"
 
 struct event_base;
-
-/* Starts a named thread that takes no signals but SIGBUS. */
-struct kymo_error *kymo_thread_start(const char *name, void *(*run)(void *), void *argument,
-                                     pthread_t *out);
 
 /* Any thread rings it; the loop then calls `answer`, once for any number of rings. */
 struct kymo_bell {

@@ -1,5 +1,7 @@
 #include "trace/reader/feed.h"
 
+#include "base/thread.h"
+
 #include "trace/reader/fields.h"
 #include "trace/reader/wire.h"
 
@@ -138,8 +140,11 @@ const struct kymo_packet_group *kymo_feed_next(struct kymo_feed *feed)
         kymo_buffer_deinit(&group_at(feed, feed->taken - 1)->bytes);
     feed->released = feed->taken;
     pthread_cond_signal(&feed->changed);
-    if (feed->taken == CALLERS_GROUPS && !feed->is_over) /* without it, the caller goes on */
-        feed->has_thread = pthread_create(&feed->thread, NULL, work_ahead, feed) == 0;
+    if (feed->taken == CALLERS_GROUPS && !feed->is_over) {
+        struct kymo_error *err = kymo_thread_start("kymo-read", work_ahead, feed, &feed->thread);
+        feed->has_thread = !err; /* without it, the caller goes on */
+        kymo_error_destroy(err);
+    }
     while (feed->taken == feed->filled && !feed->is_over) {
         if (feed->has_thread)
             pthread_cond_wait(&feed->changed, &feed->lock);
