@@ -10,6 +10,7 @@ import resource
 import shutil
 import signal
 import stat
+import zlib
 from pathlib import Path
 
 import pytest
@@ -18,8 +19,10 @@ from export_support import HOSTILE_TEXT, hostile_trace
 from harness import (
     ROOT, WITH_TRACEFS, Trace, kymo, need_program, need_root, peer, program, run, start, wait_until,
 )
+from perfetto_mock import fields
 from report_support import (
-    BEGIN, END, MS, START, MadeTrace, random_trace, report, spans_by_sql, states_by_sql,
+    BEGIN, END, INSTANT, MS, START, MadeTrace, packet, random_trace, report, spans_by_sql,
+    states_by_sql,
 )
 
 OUTPUTS = ["out.pb.gz", "out.folded", "out.json", "out.db", "out.pftrace"]
@@ -510,3 +513,22 @@ def test_under_sudo_the_output_is_the_invoking_users():
 ])
 def test_mistakes_are_explained(arguments, why):
     assert why in kymo("export", *arguments, status=125).stderr
+
+
+@pytest.mark.parametrize("options", [["--process", "ours"], ["--from", "5ms"]])
+def test_a_cut_keeps_only_the_interned_arguments_of_what_stays(options):
+    made = MadeTrace()
+    made.thread(10, "ours")
+    made.thread(20, "theirs")
+    strings = [(29, [(1, iid), (2, text)]) for iid, text in [(1, "secret"), (2, "a"), (3, "b")]]
+    for time, tid, more, value in [(MS, 20, [(13, 1), (12, strings)], [(17, 1)]),
+                                   (6 * MS, 10, [(13, 2)], [(17, 2)]),
+                                   (7 * MS, 10, [(13, 2)], [(12, [(17, 2)]), (12, [(17, 3)])])]:
+        made.packets.append(packet((8, START + time), (10, 7), *more, (11, [
+            (9, INSTANT), (11, tid), (23, "event"), (4, [(10, "token"), *value])])))
+    kymo("export", "--format", "perfetto", "-o", "cut", *options, made.save())
+    assert Trace("cut").assert_healthy().column(
+        "select string_value from slice join args using (arg_set_id) "
+        "where key glob 'debug.token*' order by ts, key") == ["a", "a", "b"]
+    packets = [dict(fields(body)) for _, body in fields(Path("cut").read_bytes())]
+    assert not any(b"secret" in zlib.decompress(batch[50]) for batch in packets if 50 in batch)

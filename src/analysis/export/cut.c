@@ -48,7 +48,10 @@ static void cutter_deinit(struct cutter *cutter)
     KYMO_ARRAY_FOREACH(sequence, &cut->sequences) {
         kymo_map_deinit(&sequence->build_ids);
         kymo_map_deinit(&sequence->mappings);
+        kymo_map_deinit(&sequence->held_strings);
     }
+    kymo_intern_deinit(&cut->held_strings);
+    kymo_buffer_deinit(&cut->other_interned);
     kymo_intern_deinit(&cutter->carried_ids);
     free(cutter->carried.items);
     free(cutter->tracks.items);
@@ -320,7 +323,8 @@ static void cut_packet(struct cutter *cutter, const uint8_t *at, const uint8_t *
         return;
     }
     size_t before_payload = out->size, payload = kymo_proto_begin(out, packet.payload.number);
-    if (packet.payload.number && cut_payload(cutter, &packet)) {
+    bool keeps_payload = packet.payload.number && cut_payload(cutter, &packet);
+    if (keeps_payload) {
         kymo_proto_end(out, payload);
         if (time_ns)
             kymo_cut_write_time(out, &packet, packet.time_ns != *time_ns);
@@ -330,6 +334,7 @@ static void cut_packet(struct cutter *cutter, const uint8_t *at, const uint8_t *
         out->size = before_packet;
         return;
     }
+    kymo_cut_write_interned(&cutter->cut, &packet, keeps_payload);
     kymo_packet_end(&cutter->cut.writer, message);
 }
 

@@ -33,6 +33,7 @@ struct kymo_cut_sequence {
     uint64_t default_track, default_clock;
     uint64_t incremental_clock, unwritten_ticks;
     struct kymo_map build_ids, mappings; /* by iid, each to a build id in the trace's strings */
+    struct kymo_map held_strings;        /* by iid, each to its entry among those of the cut */
 };
 
 /* The parts of a TracePacket that decide its fate. */
@@ -40,6 +41,7 @@ struct kymo_cut_packet {
     bool has_time;
     struct kymo_cut_sequence *sequence;
     struct kymo_wire_field payload;
+    struct kymo_cursor interned;
     uint64_t time_ns;
     uint64_t ticks, clock; /* its time as it was written */
     bool changes_state;    /* of its sequence, so that it stays even without its payload */
@@ -55,6 +57,10 @@ struct kymo_cut {
 
     KYMO_ARRAY(struct kymo_cut_sequence) sequences;
     struct kymo_map sequence_places;
+
+    /* cut_strings.c */
+    struct kymo_intern held_strings;
+    struct kymo_buffer other_interned;
 
     /* cut_ftrace.c */
     KYMO_ARRAY(struct kymo_cut_cpu) cpus;
@@ -92,11 +98,24 @@ static inline void kymo_cut_copy(struct kymo_cut *cut, const uint8_t *start,
     kymo_buffer_append(&cut->writer.packets, start, (size_t)(message->at - start));
 }
 
-/* Writes all of a packet but its time and payload, and fills `packet`, whose `time_ns` is set. */
+/*
+ * Writes all of a packet but its time, payload and interned data, and fills `packet`, whose
+ * `time_ns` is set.
+ */
 bool kymo_cut_open_packet(struct kymo_cut *cut, const uint8_t *at, const uint8_t *end,
                           struct kymo_cut_packet *packet);
 void kymo_cut_write_time(struct kymo_buffer *out, const struct kymo_cut_packet *packet,
                          bool has_moved);
+void kymo_cut_write_interned(struct kymo_cut *cut, const struct kymo_cut_packet *packet,
+                             bool keeps_payload);
+
+/* Returns the other fields of the interned data, until the next call. */
+struct kymo_cursor kymo_cut_hold_strings(struct kymo_cut *cut, struct kymo_cut_sequence *sequence,
+                                         struct kymo_cursor interned);
+
+/* Writes, as fields of interned data, the held strings that a track event refers to. */
+void kymo_cut_release_strings(struct kymo_cut *cut, struct kymo_cut_sequence *sequence,
+                              struct kymo_cursor event);
 
 /* Writes the fields of a bundle of kernel events. False if nothing in it is wanted. */
 bool kymo_cut_bundle(struct kymo_cut *cut, struct kymo_cursor bundle);

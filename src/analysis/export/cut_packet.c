@@ -23,15 +23,27 @@ static void note_clocks(struct kymo_cut_sequence *sequence, struct kymo_cursor s
     }
 }
 
-static void cut_interned(struct kymo_cut *cut, struct kymo_cut_sequence *sequence,
-                         struct kymo_cursor interned)
+void kymo_cut_write_interned(struct kymo_cut *cut, const struct kymo_cut_packet *packet,
+                             bool keeps_payload)
 {
-    size_t message = kymo_proto_begin(&cut->writer.packets, PB_PACKET_INTERNED_DATA);
+    struct kymo_buffer *out = &cut->writer.packets;
+    struct kymo_cursor interned = packet->interned;
+    bool may_release = keeps_payload && packet->sequence->held_strings.count &&
+                       packet->payload.number == PB_PACKET_TRACK_EVENT;
+    if (!kymo_cursor_left(&interned) && !may_release)
+        return;
+    size_t before = out->size, message = kymo_proto_begin(out, PB_PACKET_INTERNED_DATA),
+           empty = out->size;
     if (cut->hooks->name_frame)
-        kymo_cut_name_frames(cut, sequence, interned);
+        kymo_cut_name_frames(cut, packet->sequence, interned);
     else
-        kymo_buffer_append(&cut->writer.packets, interned.at, kymo_cursor_left(&interned));
-    kymo_proto_end(&cut->writer.packets, message);
+        kymo_buffer_append(out, interned.at, kymo_cursor_left(&interned));
+    if (may_release)
+        kymo_cut_release_strings(cut, packet->sequence, packet->payload.bytes);
+    if (out->size == empty)
+        out->size = before;
+    else
+        kymo_proto_end(out, message);
 }
 
 static bool is_incremental(const struct kymo_cut_packet *packet)
@@ -76,11 +88,14 @@ bool kymo_cut_open_packet(struct kymo_cut *cut, const uint8_t *at, const uint8_t
     if (!kymo_cut_check(cut, sequence))
         return false;
     packet->changes_state |= clears || defaults.at || interned.at;
-    if (clears)
+    if (clears) {
         sequence->default_track = sequence->default_clock = 0;
+        kymo_map_deinit(&sequence->held_strings);
+    }
     note_defaults(sequence, defaults);
-    if (interned.at)
-        cut_interned(cut, sequence, interned);
+    bool leaves_out = cut->is_narrowed || cut->from_ns || cut->to_ns != UINT64_MAX;
+    packet->interned =
+        interned.at && leaves_out ? kymo_cut_hold_strings(cut, sequence, interned) : interned;
     if (packet->payload.number == PB_PACKET_CLOCK_SNAPSHOT)
         note_clocks(sequence, packet->payload.bytes);
     if (packet->has_time && is_incremental(packet))
