@@ -276,7 +276,10 @@ uint64_t kymo_sdk_key(void)
  */
 static void *map_whole(void)
 {
-    munlock(memory, (size_t)getpagesize());
+    /* This does no harm to a shared page, and fails on a locked one. A sandbox may forbid
+     * munlock(). */
+    if (madvise(memory, (size_t)getpagesize(), MADV_DONTNEED))
+        munlock(memory, (size_t)getpagesize());
     void *whole = mremap(memory, 0, KYMO_SHM_SIZE, MREMAP_MAYMOVE);
     /* Valgrind and qemu-user refuse that. */
     if (whole == MAP_FAILED && has_memfd())

@@ -181,6 +181,27 @@ def test_a_host_that_locks_its_memory_and_closes_its_descriptors(flags):
     assert counts(trace) == {"locked": 1}
 
 
+def test_a_sandbox_that_forbids_locking_memory():
+    build(C[0], "host", """
+        #include <linux/filter.h>
+        #include <linux/seccomp.h>
+        #include <sys/prctl.h>
+        #include <sys/syscall.h>
+        int main(void) {
+            struct sock_filter code[] = {
+                BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+                BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_munlock, 0, 1),
+                BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+                BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+            };
+            if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) ||
+                prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ 4, code }))
+                return 1;
+            KYMO_INSTANT("confined");
+        }""")
+    assert counts(spans("./host")) == {"confined": 1}
+
+
 def test_threads_race_for_the_first_event():
     build(C[0], "host", """
         #include <pthread.h>
