@@ -66,13 +66,22 @@ static bool keep_from_dumps(void *whole)
     return whole != MAP_FAILED;
 }
 
-/* Puts a file, or with -1 private zeros, in place of both views of the shared memory. */
+static void *map_over(void *at, size_t size, int fd)
+{
+    int flags = fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED;
+    return mmap(at, size, READ_WRITE, MAP_FIXED | flags, fd, 0);
+}
+
+/* These put a file, or with -1 private zeros, in place of the first view, and of both. */
+static bool replace_page(int fd)
+{
+    return map_over(memory, (size_t)getpagesize(), fd) != MAP_FAILED;
+}
+
 static bool replace_memory(int fd)
 {
-    int flags = MAP_FIXED | (fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE : MAP_SHARED);
     uint8_t *whole = kymo_sdk.whole;
-    return mmap(memory, (size_t)getpagesize(), READ_WRITE, flags, fd, 0) != MAP_FAILED &&
-           (!whole || keep_from_dumps(mmap(whole, KYMO_SHM_SIZE, READ_WRITE, flags, fd, 0)));
+    return replace_page(fd) && (!whole || keep_from_dumps(map_over(whole, KYMO_SHM_SIZE, fd)));
 }
 
 /* Lets go of the shared memory, but leaves something there for a write that is under way. */
@@ -354,6 +363,7 @@ void kymo_sdk_check_recorder(uint32_t pages)
 
 static void after_fork(void)
 {
+    kymo_writers_forget_others();
     if (kymo_gate_ == &shut)
         return;
     /* An earlier handler's event may have done this already. */
@@ -378,9 +388,12 @@ __attribute__((destructor(101))) static void unload(void)
 {
     if ((uintptr_t)&own_header + own_header.e_phoff == getauxval(AT_PHDR))
         return;
-    shut_down();
-    /* This also runs at exit(), while other threads go on. */
+    set_gate(&shut);
+    /* This also runs at exit(), while other threads go on. Their view stays as it is. */
     if (kymo_writers_unload() && kymo_sdk.whole)
         munmap(kymo_sdk.whole, KYMO_SHM_SIZE);
+    if (memory)
+        replace_page(-1);
+    close_memfd();
 }
 #endif

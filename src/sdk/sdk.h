@@ -72,6 +72,9 @@ bool kymo_writers_unload(void);
 /* Forgets the writers of the parent, in a child that has just been forked. */
 void kymo_writers_reset(void);
 
+/* Only in a child of fork(), which has no other thread. */
+void kymo_writers_forget_others(void);
+
 enum {
     KYMO_SEAT_SIZE = 192
 };
@@ -80,3 +83,6 @@ enum {
 void *kymo_seat_take(uint32_t *number);
 void kymo_seat_leave(uint32_t number);
 int kymo_seats_taken(void);
+
+/* Zeroes and frees every other seat. No other thread may run. */
+void kymo_seats_keep_only(uint32_t number);

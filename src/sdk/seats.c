@@ -3,6 +3,7 @@
  * bytes: glibc allocates the dynamic kind, and has little room for the static kind of plugins.
  */
 #include <errno.h>
+#include <string.h>
 #include <sys/mman.h>
 
 #include "sdk/sdk.h"
@@ -61,4 +62,18 @@ int kymo_seats_taken(void)
     for (const struct row *row = rows; row < rows + ROWS && row->seats; row++)
         count += __builtin_popcountll(row->taken);
     return count;
+}
+
+void kymo_seats_keep_only(uint32_t number)
+{
+    for (struct row *row = rows; row < rows + ROWS && row->seats; row++) {
+        for (uint64_t taken = row->taken; taken; taken &= taken - 1) {
+            size_t index = (size_t)__builtin_ctzll(taken);
+            uint32_t other = (uint32_t)((size_t)(row - rows) * ROW_SEATS + index);
+            if (other == number)
+                continue;
+            memset(row->seats + index * KYMO_SEAT_SIZE, 0, KYMO_SEAT_SIZE);
+            kymo_seat_leave(other);
+        }
+    }
 }

@@ -424,6 +424,12 @@ bool kymo_writers_unload(void)
     return kymo_seats_taken() == (own_seat != NULL);
 }
 
+void kymo_writers_forget_others(void)
+{
+    const struct seat *seat = own_seat;
+    kymo_seats_keep_only(seat ? seat->number : UINT32_MAX);
+}
+
 void kymo_writers_reset(void)
 {
     for (size_t i = 0; i < PARKING_PLACES; i++)

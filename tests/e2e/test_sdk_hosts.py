@@ -253,6 +253,39 @@ def test_an_unloaded_plugin_gives_back_its_address_space():
     assert counts(trace) == {"plugin": 50, "unloading": 50}
 
 
+def test_an_unload_beside_another_thread_locks_nothing_and_a_child_gets_its_room_back():
+    build(C[0], "plugin.so", 'void work(void) { KYMO_INSTANT("work"); }', "-shared", "-fPIC")
+    build(C[0], "host", STATUS + """
+        #include <dlfcn.h>
+        #include <pthread.h>
+        #include <sys/mman.h>
+        #include <sys/wait.h>
+        #include <unistd.h>
+        static pthread_barrier_t barrier;
+        static void (*work)(void);
+        static void *work_and_stay(void *nothing) {
+            work();
+            pthread_barrier_wait(&barrier);
+            pause();
+            return nothing;
+        }
+        int main(void) {
+            void *plugin = dlopen("./plugin.so", RTLD_NOW);
+            *(void **)&work = dlsym(plugin, "work");
+            pthread_barrier_init(&barrier, NULL, 2);
+            pthread_create(&(pthread_t){ 0 }, NULL, work_and_stay, NULL);
+            pthread_barrier_wait(&barrier);
+            long before = kib("VmSize:");
+            if (!fork())
+                return dlclose(plugin), printf("%ld ", (before - kib("VmSize:")) >> 10) < 0;
+            wait(NULL);
+            if (mlockall(MCL_FUTURE) || dlclose(plugin))
+                return 1;
+            printf("%ld", kib("VmLck:") >> 10);
+        }""", "-D_GNU_SOURCE", "-ldl")
+    assert spans("./host").result.stdout == "100 0"
+
+
 def test_thirty_plugins_with_a_copy_each():
     build_loader()
     plugins = [shutil.copy(program("spans-plugin.so"), f"./{i}.so") for i in range(30)]
