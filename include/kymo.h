@@ -57,8 +57,8 @@
 /* (text): replaces the event's name with one made at run time. */
 #define KYMO_NAME(...) kymo_text_(KYMO_ARG_NAME, "", __VA_ARGS__, SIZE_MAX)
 /* (id): arrows join the events that carry it, in any thread or process, up to a KYMO_FLOW_END. */
-#define KYMO_FLOW(...) kymo_integer_(KYMO_ARG_FLOW, "", KYMO_CAST_(uint64_t, __VA_ARGS__))
-#define KYMO_FLOW_END(...) kymo_integer_(KYMO_ARG_FLOW_END, "", KYMO_CAST_(uint64_t, __VA_ARGS__))
+#define KYMO_FLOW(...) kymo_integer_(KYMO_ARG_FLOW, "", KYMO_CAST_ID_(__VA_ARGS__))
+#define KYMO_FLOW_END(...) kymo_integer_(KYMO_ARG_FLOW_END, "", KYMO_CAST_ID_(__VA_ARGS__))
 
 /* The most arguments that an event keeps, counting names, flows and an async id. */
 #define KYMO_ARGS_MAX 16
@@ -138,7 +138,8 @@ KYMO_FUNCTION_(void kymo_event(enum kymo_event_kind kind, const char *category, 
 #define KYMO_INLINE_ static inline __attribute__((always_inline, unused))
 
 #ifdef __cplusplus
-#define KYMO_CAST_(type, ...) type(__VA_ARGS__)
+#define KYMO_CAST_(type, ...) static_cast<type>(__VA_ARGS__)
+#define KYMO_CAST_ID_(...) uint64_t(__VA_ARGS__) /* which may be a pointer */
 #define KYMO_NULL_ nullptr
 #define KYMO_NUMBER_(...) kymo_number_((__VA_ARGS__), 0)
 
@@ -156,7 +157,10 @@ template <class T> KYMO_INLINE_ int kymo_number_(const T &, long)
 }
 }
 #else
-#define KYMO_CAST_(type, ...) ((type)(__VA_ARGS__))
+/* With one parameter, a stray comma is an error and not an operator. */
+#define KYMO_ONE_(value) (value)
+#define KYMO_CAST_(type, ...) ((type)KYMO_ONE_(__VA_ARGS__))
+#define KYMO_CAST_ID_(...) KYMO_CAST_(uint64_t, __VA_ARGS__)
 #define KYMO_NULL_ NULL
 #define KYMO_NUMBER_(...) (+(__VA_ARGS__))
 #endif
@@ -165,7 +169,7 @@ template <class T> KYMO_INLINE_ int kymo_number_(const T &, long)
 #define KYMO_JOIN_(a, b) KYMO_PASTE_(a, b)
 /* Ends every list of arguments, since ISO C has no empty ones. */
 #define KYMO_LAST_ kymo_integer_(0, KYMO_NULL_, 0)
-#define KYMO_ID_(id) kymo_integer_(KYMO_ARG_ID, "", KYMO_CAST_(uint64_t, id))
+#define KYMO_ID_(id) kymo_integer_(KYMO_ARG_ID, "", KYMO_CAST_ID_(id))
 #define KYMO_VALUE_(...)                                                              \
     (__builtin_classify_type(KYMO_NUMBER_(__VA_ARGS__)) == __builtin_classify_type(0) \
          ? KYMO_INT("", __VA_ARGS__)                                                  \

@@ -124,7 +124,7 @@ def test_values_of_c(compiler):
             KYMO_COUNTER("real", real);
             KYMO_COUNTER("first", ++calls);
             KYMO_COUNTER("once", calls);
-            KYMO_COUNTER("comma", (int[]){ 1, 2 }[1]);
+            KYMO_COUNTER("comma", ((int[]){ 1, 2 }[1]));
         }""")
     assert counters(spans("./host")) == {"real": 0.75, "first": 1, "once": 1, "comma": 2}
 
@@ -160,6 +160,13 @@ STATUS = """
         return atol(strstr(text, key) + strlen(key));
     }
     """
+
+
+@pytest.mark.parametrize("compiler, event", [
+    (CXX[0], 'KYMO_INSTANT("e", KYMO_INT("n", *words))'), (C[0], 'KYMO_COUNTER("db", n++, n)')])
+def test_a_slip_in_a_value_does_not_compile(compiler, event):
+    source = f"int main(int n, char **words) {{ (void)n, (void)words; {event}; }}"
+    assert "error: " in build(compiler, "host", source, "-w", status=1).stderr
 
 
 @pytest.mark.parametrize("flags", ["MCL_CURRENT", "MCL_CURRENT | MCL_FUTURE"])
