@@ -136,7 +136,8 @@ def test_open_spans_and_their_arguments():
     kymo("snap", "--pid", watch.pid)
     watch.send("x")
     result = watch.wait()
-    assert re.search(r"later spans of limits-reach \(pid \d+\) are missing", result.stderr)
+    assert re.search(r"later spans of limits-reach \(pid \d+\) are missing: its open spans take",
+                     result.stderr)
     assert result.summary["spans"].events <= 254 * 32
 
 

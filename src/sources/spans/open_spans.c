@@ -12,7 +12,9 @@ struct kymo_open_span *kymo_open_span_create(struct kymo_reducer *reducer,
 {
     struct kymo_producer *producer = block->producer;
     size_t size = kymo_open_span_size(*record);
-    struct kymo_open_span *span = producer->open_bytes < OPEN_BYTES_MAX ? malloc(size) : NULL;
+    bool has_room = producer->open_bytes < OPEN_BYTES_MAX;
+    producer->hoards |= !has_room;
+    struct kymo_open_span *span = has_room ? malloc(size) : NULL;
     if (!span)
         return NULL;
     bool is_shown = kymo_record_kind(*record) != KYMO_HIDDEN_BEGIN_;

@@ -50,6 +50,7 @@ struct kymo_producer {
     struct kymo_map lanes;           /* by writer id */
     struct kymo_map async_spans;     /* by a hash of name and id */
     size_t open_bytes;               /* in the open spans of its lanes */
+    bool hoards;                     /* it has met the limit on open spans */
     bool was_starved;                /* so `is_damaged` is the recorder's doing */
 };
 

@@ -117,6 +117,7 @@ static void retire(struct spans *spans, struct kymo_producer *producer)
         kymo_recorder_note(spans->source.recorder, "later spans of %s (pid %d) are missing: %s",
                            kymo_process_name(producer->process), producer->pid,
                            producer->was_starved ? "kymo ran out of memory"
+                           : producer->hoards    ? "its open spans take over 32 MiB"
                                                  : "it damaged its shared memory");
     /* A damaged one stays known, so that no scan takes it again. */
     if (!producer->is_damaged || producer->was_starved)
