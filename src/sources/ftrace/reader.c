@@ -74,6 +74,26 @@ static void label_pages(struct kymo_cpu_reader *reader, const struct kymo_page_r
     }
 }
 
+/*
+ * A busy CPU always has a little more, and each read of that takes a whole page of the pool. Of any
+ * two pages that the kernel filled, one is over half full.
+ */
+static bool has_caught_up(const struct kymo_page_layout *layout, const struct kymo_page_run *run)
+{
+    enum {
+        SHORT_PAGES = 3 /* the first may be the rest of a page that was read in part */
+    };
+    for (size_t back = 1; back <= SHORT_PAGES; back++) {
+        if (back > run->count)
+            return false;
+        struct kymo_page page =
+            kymo_page_open(layout, run->pages + (run->count - back) * layout->size);
+        if (kymo_cursor_left(&page.entries) > layout->size / 4)
+            return false;
+    }
+    return true;
+}
+
 void kymo_cpu_reader_drain(struct kymo_cpu_reader *reader, struct kymo_page_pool *pool,
                            size_t max_pages)
 {
@@ -81,7 +101,7 @@ void kymo_cpu_reader_drain(struct kymo_cpu_reader *reader, struct kymo_page_pool
         struct kymo_page_run run = kymo_page_pool_reserve(pool);
         size_t count = read_pages(reader, &run);
         label_pages(reader, &run, count, kymo_page_pool_fill(pool, count));
-        if (count < run.count)
+        if (count < run.count || has_caught_up(&reader->instance->layout, &run))
             return;
         total += count;
     }
