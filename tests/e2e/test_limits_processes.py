@@ -116,7 +116,7 @@ def test_exit_statuses_that_are_awaited_without_root(nobody):
     shell.wait_for("forked")
     wait_until(lambda: pidfds() >= 256, "the processes to be followed")
     wait_until_idle(shell)
-    assert pidfds() <= 256 + 1  # and one for the command
+    assert pidfds() == 256
     shell.send("echo >&3\n" * 300 + "wait; exit 0\n")
     lives = Trace(nobody.folder / "trace", shell.wait()).assert_healthy().rows(LIVES)
     assert len(lives) == 302 and {life.exit_code for life in lives[2:]} <= {3, None}

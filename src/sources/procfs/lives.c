@@ -90,9 +90,15 @@ static void release(struct kymo_block *block)
 
 static const struct kymo_block_type block_type = { .encode = encode, .release = release };
 
-static void free_life(struct life *life)
+static void close_pidfd(struct kymo_lives *lives, struct life *life)
 {
+    lives->pidfd_count -= life->pidfd >= 0;
     kymo_close_fd(&life->pidfd);
+}
+
+static void free_life(struct kymo_lives *lives, struct life *life)
+{
+    close_pidfd(lives, life);
     kymo_thread_unref(life->main);
     free(life);
 }
@@ -100,7 +106,7 @@ static void free_life(struct life *life)
 void kymo_lives_deinit(struct kymo_lives *lives)
 {
     KYMO_MAP_FOREACH(slot, &lives->open)
-        free_life(slot->pointer);
+        free_life(lives, slot->pointer);
     kymo_map_deinit(&lives->open);
 }
 
@@ -125,8 +131,9 @@ static struct life *follow(struct kymo_lives *lives, pid_t pid, uint64_t time_ns
     }
     *life = (struct life){ kymo_thread_ref(main), process->track_uuid, process->start_ns,
                            .wait_status = NO_STATUS, .pidfd = -1 };
-    if (!lives->told_statuses && !end_ns && lives->open.count <= PIDFD_LIMIT)
+    if (!lives->told_statuses && !end_ns && lives->pidfd_count < PIDFD_LIMIT)
         life->pidfd = (int)syscall(SYS_pidfd_open, pid, 0);
+    lives->pidfd_count += life->pidfd >= 0;
     return life;
 }
 
@@ -205,7 +212,7 @@ static int ask_pidfd(int pidfd)
 
 void kymo_lives_note_end(struct kymo_lives *lives, pid_t pid, uint64_t time_ns)
 {
-    const struct life *life = follow(lives, pid, time_ns);
+    struct life *life = follow(lives, pid, time_ns);
     if (!life || lives->told_statuses)
         return;
     /* Until it is reaped /proc has the status, but shows 0 to those who may not see it. */
@@ -214,8 +221,10 @@ void kymo_lives_note_end(struct kymo_lives *lives, pid_t pid, uint64_t time_ns)
                  stat.start_ns <= time_ns &&
                  (stat.wait_status || kymo_thread_process(life->main)->user == geteuid());
     int wait_status = shown ? stat.wait_status : ask_pidfd(life->pidfd);
-    if (wait_status != NO_STATUS)
-        kymo_lives_note_status(lives, pid, pid, wait_status, time_ns);
+    if (wait_status == NO_STATUS)
+        return;
+    close_pidfd(lives, life);
+    kymo_lives_note_status(lives, pid, pid, wait_status, time_ns);
 }
 
 struct flushing {
@@ -249,7 +258,7 @@ static bool take_if_over(struct kymo_map_entry *slot, void *context)
     if (!end_ns || end_ns >= flushing->until_ns)
         return false;
     add_due(flushing, life);
-    free_life(life);
+    free_life(flushing->lives, life);
     return true;
 }
 

@@ -17,6 +17,7 @@ struct kymo_lives {
 
     /* Private. */
     struct kymo_map open; /* by track uuid */
+    size_t pidfd_count;
     uint64_t published_ns;
 };
 
