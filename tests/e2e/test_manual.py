@@ -110,7 +110,7 @@ def files(module_path, env):
         shutil.copy(folder / "server", folder / name)
     (folder / "Makefile").write_text("all:\n\t./redis-server\n")
     trace = record("--", need_program("make"), cwd=folder, env=env)
-    for name in "kymo", "build", "dump", "old", "new":
+    for name in "kymo", "kymo-1", "build", "dump", "old", "new":
         shutil.copy(trace.path, folder / f"{name}.pftrace")
     run(need_program("perf"), "record", "-N", "-e", "cpu-clock", "--", "./server", cwd=folder,
         env=env)

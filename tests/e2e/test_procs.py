@@ -158,7 +158,8 @@ def test_the_commands_own_crash_fires_once(feed):
 
 def test_a_crash_names_its_thread():
     need_root()
-    watcher = watch("--", program("procs-load"), "die", signal.SIGSEGV.value)
+    # The end of its life, which names the thread too, comes after the trigger.
+    watcher = watch("--after=1s", "--", program("procs-load"), "die", signal.SIGSEGV.value)
     tid = int(watcher.wait_for(r"raiser (\d+)")[1])
     dump = watcher.wait_for(r"saved (\S+)")[1]
     watcher.send("\n")
