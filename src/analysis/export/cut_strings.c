@@ -5,7 +5,6 @@
 #include "analysis/export/cut.h"
 
 enum {
-    PB_ENTRY_IID = 1,
     PB_ANNOTATION_DICTIONARY_ENTRY = 11,
     PB_ANNOTATION_ARRAY_VALUE = 12,
     NESTING_MAX = 100,
@@ -25,7 +24,7 @@ struct kymo_cursor kymo_cut_hold_strings(struct kymo_cut *cut, struct kymo_cut_s
             continue;
         }
         uint32_t id = kymo_intern_add(&cut->held_strings, start, size, NULL);
-        uint64_t iid = kymo_wire_parse(entry.bytes).at[PB_ENTRY_IID].value;
+        uint64_t iid = kymo_wire_parse(entry.bytes).at[PB_INTERNED_IID].value;
         kymo_cut_check(cut, id && kymo_map_put_number(&sequence->held_strings, iid, id));
     }
     kymo_cut_check(cut, !rest->failed);
